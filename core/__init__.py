@@ -1,0 +1,1 @@
+"""Jobs, settings, errors, records and the tensor layout."""

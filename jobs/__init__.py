@@ -1,0 +1,1 @@
+"""Built-in jobs: plain job files, loaded by path."""

@@ -1,0 +1,1 @@
+"""Wiring a run together: the server, its views and its processes."""

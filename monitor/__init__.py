@@ -1,0 +1,1 @@
+"""Snapshots in; findings, terminal views, exports and plots out."""

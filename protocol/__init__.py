@@ -1,0 +1,1 @@
+"""Messages, their limits and the ZeroMQ link. Private and versioned."""

@@ -1,0 +1,1 @@
+"""Data and leases, rounds, the plan, checkpoints and statistics."""
