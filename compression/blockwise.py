@@ -1,0 +1,104 @@
+"""The base of codecs that send a fixed-width code per weight and an fp32 scale per block of weights."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradwire.compression.codec import (
+    Buffer,
+    Bytes,
+    Codec,
+    NonFiniteError,
+    Reader,
+    Shapes,
+    byte_view,
+    chunk_size,
+    total_size,
+)
+from gradwire.compression.delta import CHUNK, DenseDelta, Floats
+from gradwire.core.errors import PeerError
+
+SMALLEST_NORMAL = 2.0**-126
+SMALLEST_FLOAT = 2.0**-149
+
+
+class BlockCodec(Codec):
+    """Quantises with torch on the vector's device. A weight decodes to its level times its block's scale."""
+
+    block: ClassVar[int]  # divides CHUNK
+    bits: ClassVar[int]
+    max_scale: ClassVar[float]  # times any level, still finite
+
+    @classmethod
+    @abstractmethod
+    def quantise(cls, blocks: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+        """Packed codes and a column of scales, from one block a row and a column of their largest magnitudes."""
+
+    @classmethod
+    @abstractmethod
+    def levels(cls, codes: Bytes) -> Floats:
+        """A new array of the numbers that packed codes stand for."""
+
+    @classmethod
+    def codes_are_valid(cls, codes: Bytes) -> bool:
+        return True
+
+    def bytes_per_weight(self, shapes: Shapes | None = None) -> float:
+        return self.bits / 8 + 4 / self.block
+
+    def write(self, vector: Tensor, shapes: Shapes) -> list[Buffer]:
+        all_scales: list[Buffer] = []
+        all_codes: list[Buffer] = []
+        step = chunk_size(vector)
+        for start in range(0, len(vector), step):
+            chunk = vector[start : start + step]
+            blocks = self._blocks(chunk)
+            peaks = blocks.abs().amax(dim=1, keepdim=True)
+            if not np.isfinite(peaks.cpu().numpy()).all():
+                raise NonFiniteError
+            codes, scales = self.quantise(blocks, peaks)
+            all_scales.append(byte_view(scales.cpu().numpy()))
+            all_codes.append(byte_view(codes.cpu().numpy())[: self._code_bytes(len(chunk))])
+        return all_scales + all_codes
+
+    @classmethod
+    def read(cls, reader: Reader, shapes: Shapes) -> DenseDelta:
+        size = total_size(shapes)
+        scales = reader.array(np.float32, -(-size // cls.block))
+        if not ((scales >= 0) & (scales <= cls.max_scale)).all():
+            raise PeerError(f"the {cls.name} payload has a scale out of range")
+        chunks = []
+        for start in range(0, size, CHUNK):
+            count = min(CHUNK, size - start)
+            codes = reader.array(np.uint8, cls._code_bytes(count))
+            if count % cls.block:
+                padding = cls._code_bytes(count + -count % cls.block) - len(codes)
+                codes = np.concatenate([codes, np.zeros(padding, np.uint8)])
+            if not cls.codes_are_valid(codes):
+                raise PeerError(f"the {cls.name} payload has a value out of range")
+            chunks.append((count, codes, scales[start // cls.block : (start + CHUNK) // cls.block, None]))
+
+        def pieces() -> Iterator[Floats]:
+            for count, codes, column in chunks:
+                values = cls.levels(codes)
+                torch.from_numpy(values).view(-1, cls.block).mul_(torch.from_numpy(column))
+                yield values[:count]
+
+        return DenseDelta(size, pieces)
+
+    @classmethod
+    def _blocks(cls, chunk: Tensor) -> Tensor:
+        tail = len(chunk) % cls.block
+        if tail:
+            # Filled with its own mean magnitude, a short block keeps its peak and its mean.
+            filler = (chunk[-tail:].abs() / tail).sum().minimum(chunk[-tail:].abs().max())
+            chunk = torch.cat([chunk, filler.expand(cls.block - tail)])
+        return chunk.view(-1, cls.block)
+
+    @classmethod
+    def _code_bytes(cls, count: int) -> int:
+        return -(-count * cls.bits // 8)

@@ -1,0 +1,46 @@
+"""Finds a codec by its name, or by the first byte of its payload."""
+
+import difflib
+from functools import lru_cache
+
+from gradwire.compression.codec import HEADER, Buffer, Codec, Reader, Shapes, total_size
+from gradwire.compression.delta import Delta
+from gradwire.compression.exact import Exact
+from gradwire.compression.half import Bf16, Fp16
+from gradwire.compression.integer import Int4, Int8
+from gradwire.compression.lowrank import LowRank
+from gradwire.compression.sign import Sign
+from gradwire.compression.topk import TopK
+from gradwire.core.errors import PeerError, UsageError
+
+CODECS: tuple[type[Codec], ...] = (Exact, Fp16, Bf16, Int8, Int4, Sign, TopK, LowRank)
+_BY_NAME = {codec.name: codec for codec in CODECS}
+_BY_TAG = {codec.tag: codec for codec in CODECS}
+_KNOWN = f"The codecs are {', '.join(_BY_NAME)}."
+
+
+@lru_cache(maxsize=256)
+def parse_codec(spec: str) -> Codec:
+    """The codec that `spec` names, such as `int8` or `topk:0.03`, or UsageError."""
+    name, colon, argument = spec.strip().lower().partition(":")
+    if name not in _BY_NAME:
+        close = difflib.get_close_matches(name, _BY_NAME, n=1)
+        hint = f"; did you mean {close[0] + colon + argument!r}?" if close else "."
+        raise UsageError(f"unknown codec {spec!r}{hint} {_KNOWN}")
+    try:
+        return _BY_NAME[name].from_argument(argument) if colon else _BY_NAME[name]()
+    except ValueError as error:
+        raise UsageError(f"bad codec {spec!r}: {error}. {_KNOWN}") from None
+
+
+def decode(payload: Buffer, shapes: Shapes) -> Delta:
+    """The finite vector that a payload stands for, the same on every machine, or PeerError."""
+    reader = Reader(payload)
+    tag, size = reader.fields(HEADER)
+    if tag not in _BY_TAG:
+        raise PeerError(f"the payload names an unknown codec (tag {tag})")
+    if size != total_size(shapes):
+        raise PeerError(f"the payload is for {size} weights, not {total_size(shapes)}")
+    delta = _BY_TAG[tag].read(reader, shapes)
+    reader.finish()
+    return delta
