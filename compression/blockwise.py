@@ -22,8 +22,7 @@ from gradwire.compression.codec import (
 from gradwire.compression.delta import CHUNK, DenseDelta, Floats
 from gradwire.core.errors import PeerError
 
-SMALLEST_NORMAL = 2.0**-126
-SMALLEST_FLOAT = 2.0**-149
+SMALLEST_NORMAL = 2.0**-126  # the least divisor: some devices take anything smaller for zero
 
 
 class BlockCodec(Codec):
@@ -51,25 +50,29 @@ class BlockCodec(Codec):
         return self.bits / 8 + 4 / self.block
 
     def write(self, vector: Tensor, shapes: Shapes) -> list[Buffer]:
-        all_scales: list[Buffer] = []
-        all_codes: list[Buffer] = []
+        # Allocated up front: results kept between each chunk's temporaries would fragment the heap.
+        all_scales = np.empty(-(-len(vector) // self.block), np.float32)
+        all_codes = np.empty((len(all_scales), self._code_bytes(self.block)), np.uint8)
         step = chunk_size(vector)
         for start in range(0, len(vector), step):
             chunk = vector[start : start + step]
             blocks = self._blocks(chunk)
-            peaks = blocks.abs().amax(dim=1, keepdim=True)
+            # The bits of magnitudes sort as the floats do, with NaN on top, and are faster to compare.
+            peaks = blocks.abs().view(torch.int32).amax(dim=1, keepdim=True).view(torch.float32)
             if not np.isfinite(peaks.cpu().numpy()).all():
                 raise NonFiniteError
             codes, scales = self.quantise(blocks, peaks)
-            all_scales.append(byte_view(scales.cpu().numpy()))
-            all_codes.append(byte_view(codes.cpu().numpy())[: self._code_bytes(len(chunk))])
-        return all_scales + all_codes
+            rows = slice(start // self.block, (start + step) // self.block)
+            all_scales[rows] = scales.cpu().numpy()[:, 0]
+            all_codes[rows] = codes.cpu().numpy().view(np.uint8).reshape(len(blocks), -1)
+        return [byte_view(all_scales), byte_view(all_codes)[: self._code_bytes(len(vector))]]
 
     @classmethod
     def read(cls, reader: Reader, shapes: Shapes) -> DenseDelta:
         size = total_size(shapes)
         scales = reader.array(np.float32, -(-size // cls.block))
-        if not ((scales >= 0) & (scales <= cls.max_scale)).all():
+        # As unsigned bits, NaN and negative numbers are larger still.
+        if (scales.view(np.uint32) > np.float32(cls.max_scale).view(np.uint32)).any():
             raise PeerError(f"the {cls.name} payload has a scale out of range")
         chunks = []
         for start in range(0, size, CHUNK):

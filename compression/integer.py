@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.compression.blockwise import SMALLEST_FLOAT, BlockCodec
+from gradwire.compression.blockwise import SMALLEST_NORMAL, BlockCodec
 from gradwire.compression.codec import FLOAT_MAX, Bytes
 from gradwire.compression.delta import Floats
 
@@ -48,5 +48,5 @@ class Int4(BlockCodec):
 
 
 def _rounded(blocks: Tensor, peaks: Tensor, top_level: int, max_scale: float) -> tuple[Tensor, Tensor]:
-    scales = (peaks / top_level).clamp_(SMALLEST_FLOAT, max_scale)
+    scales = (peaks / top_level).clamp_(SMALLEST_NORMAL, max_scale)
     return (blocks / scales).round_().clamp_(-top_level, top_level).to(torch.int8), scales

@@ -27,8 +27,22 @@ Scan = Callable[[Tensor, int], tuple[Indices, Bits]]
 
 def scan_with_numpy(chunk: Tensor, threshold: int) -> tuple[Indices, Bits]:
     bits = chunk.numpy()
-    (indices,) = ((bits & MAGNITUDE_BITS) >= threshold).nonzero()
+    indices = _true_indices((bits & MAGNITUDE_BITS) >= threshold)
     return indices, bits.take(indices, mode="wrap")
+
+
+def _true_indices(mask: NDArray[np.bool_]) -> Indices:
+    # Below a density of 10%, NumPy's nonzero mispredicts a branch per hit. Without its all-false words, a mask is
+    # both shorter and above that density.
+    if len(mask) % 8 or not 0.006 < np.count_nonzero(mask) / len(mask) <= 0.1:
+        return mask.nonzero()[0]
+    words = mask.view(np.uint64)
+    (occupied,) = (words != 0).nonzero()
+    indices: Indices = words.take(occupied, mode="wrap").view(np.bool_).nonzero()[0]
+    occupied -= np.arange(len(occupied))
+    occupied <<= 3  # now the number of entries dropped before each word
+    indices += occupied.take(indices >> 3, mode="wrap")
+    return indices
 
 
 def scan_with_torch(chunk: Tensor, threshold: int) -> tuple[Indices, Bits]:

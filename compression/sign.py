@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.compression.blockwise import SMALLEST_FLOAT, BlockCodec
+from gradwire.compression.blockwise import SMALLEST_NORMAL, BlockCodec
 from gradwire.compression.codec import FLOAT_MAX, Bytes
 from gradwire.compression.delta import Floats
 
@@ -18,8 +18,8 @@ class Sign(BlockCodec):
 
     @classmethod
     def quantise(cls, blocks: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-        # Relative to the peak, the sum cannot overflow.
-        scales = blocks.abs().div_(peaks.clamp(min=SMALLEST_FLOAT)).mean(dim=1, keepdim=True) * peaks
+        units = peaks.clamp(min=SMALLEST_NORMAL)  # in these, the sum cannot overflow
+        scales = blocks.abs().div_(units).mean(dim=1, keepdim=True) * units
         return torch.from_numpy(np.packbits(blocks.signbit().cpu().numpy())), scales
 
     @classmethod

@@ -138,7 +138,7 @@ def _bin_edges(sample: Floats) -> list[float]:
     """Lloyd's algorithm on sorted magnitudes, in plain Python, which is faster at this size."""
     points: list[float] = sample.tolist()
     sums: list[float] = [0.0, *np.cumsum(sample, dtype=np.float64).tolist()]
-    low, high = points[0], points[-1]
+    low, high = points[0] or 2.0**-149, points[-1]  # zero only where the CPU is set to flush subnormals
     edges = [low * (high / low) ** (edge / BINS) for edge in range(1, BINS)]
     for _ in range(4):
         cuts = [0, *(bisect_right(points, edge) for edge in edges), len(points)]
