@@ -1,0 +1,30 @@
+"""gradwire: a parameter server for PyTorch. Only the names in `__all__` are public."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from gradwire._functions import run, serve, work
+    from gradwire.core.errors import GradwireError
+    from gradwire.core.job import Job
+
+__all__ = ["GradwireError", "Job", "run", "serve", "work"]
+
+# Loaded on first use, so that `gradwire --help` need not wait for torch.
+_HOMES = {
+    "GradwireError": "gradwire.core.errors",
+    "Job": "gradwire.core.job",
+    "run": "gradwire._functions",
+    "serve": "gradwire._functions",
+    "work": "gradwire._functions",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+    return getattr(_importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,35 @@
+"""Flags, derived from the declared settings."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Collection
+from typing import Any
+
+from gradwire.core import values
+from gradwire.core.settings import DECLARED, declared_for
+
+
+def add_job(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB", help="a job file, or a built-in job: text or fashion")
+
+
+def add_settings(parser: argparse.ArgumentParser, command: str, only: Collection[str] | None = None) -> None:
+    for declared in declared_for(command):
+        if only is not None and declared.name not in only:
+            continue
+        options: dict[str, Any] = {"dest": declared.name, "default": None, "help": declared.help.replace("%", "%%")}
+        if declared.read is values.switch:
+            options["action"] = "store_true"
+        else:
+            options |= {"metavar": declared.metavar, "action": "append" if declared.read is values.pairs else "store"}
+            if declared.default is not None:
+                options["help"] += f" (default: {declared.default})"
+        parser.add_argument(declared.flag, **options)
+    if only is None:
+        parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win over it")
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = (*DECLARED, "config")
+    return {name: value for name, value in vars(arguments).items() if name in names and value is not None}

@@ -1,0 +1,110 @@
+"""Scoring a batch: the job's own loss, or the default one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gradwire.core.errors import UsageError
+from gradwire.core.job import Job
+from gradwire.core.tree import map_tensors
+
+IGNORED_LABEL = -100
+
+
+@dataclass
+class Score:
+    loss: Tensor  # the mean over `weight`
+    weight: float
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def prepare(job: Job, batch: Any, device: torch.device, training: bool) -> Any:
+    if device.type != "cpu":
+        batch = map_tensors(batch, lambda tensor: _to_device(tensor, device))
+    return job.transform(batch, training) if job.transform else batch
+
+
+def score(job: Job, model: nn.Module, batch: Any, samples: int) -> Score:
+    if job.loss is None:
+        return _default_score(model, batch, samples)
+    result = job.loss(model, batch)
+    loss, weight = result if isinstance(result, tuple | list) and len(result) == 2 else (result, samples)
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not float(weight) >= 0:
+        raise UsageError("the job's loss() must return a tensor with one number, or that and a weight of at least 0")
+    return Score(loss.reshape(()), float(weight))
+
+
+def job_metrics(job: Job, model: nn.Module, batch: Any) -> dict[str, float]:
+    return {str(name): float(value) for name, value in job.metrics(model, batch).items()} if job.metrics else {}
+
+
+def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    lacks_doubles = device.type == "mps" and tensor.dtype == torch.float64
+    return (tensor.float() if lacks_doubles else tensor).to(device)
+
+
+def _default_score(model: nn.Module, batch: Any, samples: int) -> Score:
+    if isinstance(batch, Mapping):
+        output, labels = _call_with_fields(model, batch), batch.get("labels")
+    elif isinstance(batch, Sequence) and len(batch) == 2:
+        output, labels = model(_in_model_precision(model, batch[0])), batch[1]
+    else:
+        raise UsageError("the default loss takes (x, y) pairs or dicts with input_ids and labels; give the job a loss=")
+    own_loss = _output_field(output, "loss")
+    if own_loss is not None:
+        return Score(own_loss.mean(), _counted_labels(model, labels, samples))
+    logits = output if isinstance(output, Tensor) else _output_field(output, "logits")
+    if not isinstance(logits, Tensor) or not isinstance(labels, Tensor):
+        raise UsageError("the default loss needs labels, and a model that returns a tensor, .logits or .loss")
+    if labels.is_floating_point():
+        return Score(functional.mse_loss(logits.float(), labels.float().reshape(logits.shape)), samples)
+    return _classification_score(logits, labels.long())
+
+
+def _classification_score(logits: Tensor, labels: Tensor) -> Score:
+    if logits.shape[:-1] == labels.shape:
+        logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
+    counted = int((labels != IGNORED_LABEL).sum())
+    loss = functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED_LABEL)
+    correct = int((logits.detach().max(1).indices == labels).sum())
+    return Score(loss, counted, {"accuracy": correct / max(counted, 1)})
+
+
+def _output_field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _in_model_precision(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Tensor) and inputs.is_floating_point():
+        return inputs.to(next(p.dtype for p in model.parameters() if p.is_floating_point()))
+    return inputs
+
+
+def _call_with_fields(model: nn.Module, batch: Mapping[str, Any]) -> Any:
+    names, takes_any = _forward_parameters(type(getattr(model, "_orig_mod", model)))
+    if "input_ids" in batch and names and "input_ids" not in names:
+        return model(batch["input_ids"], **{name: batch[name] for name in names[1:] if name in batch})
+    return model(**{name: value for name, value in batch.items() if takes_any or name in names})
+
+
+@functools.cache
+def _forward_parameters(model_class: Any) -> tuple[tuple[str, ...], bool]:
+    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+    names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _counted_labels(model: Any, labels: Any, samples: int) -> int:
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return samples
+    # A causal model of the transformers library shifts the labels itself, so the first never counts.
+    is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+    return int(((labels[..., 1:] if is_causal else labels) != IGNORED_LABEL).sum())

@@ -1,0 +1,27 @@
+"""A mode is only a Plan. Server and workers act on its fields and never on the mode's name."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    mode: str  # for people to read
+    payload: Literal["gradient", "change"]
+    closing: Literal["batches", "push", "deadline"]
+    up: str
+    down: str
+    local_steps: int = 1
+    round_batches: int = 1
+    staleness: int = 0
+    inner_scale: float = 1.0  # on the job's learning rate, for local steps
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.0
+
+    def __str__(self) -> str:
+        detail = {
+            "batches": f"{self.round_batches} batches a round",
+            "push": f"staleness {self.staleness}",
+            "deadline": f"H={self.local_steps}",
+        }[self.closing]
+        return f"{self.mode}, {detail}, up {self.up}, down {self.down}"

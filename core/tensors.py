@@ -1,0 +1,57 @@
+"""Tensors as raw bytes, and hashes of them."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import PeerError
+
+Buffer = bytes | bytearray | memoryview
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+DTYPES = {name: dtype for name, dtype in DTYPES.items() if not name.startswith(("q", "bits")) and dtype.itemsize}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The tensor's bytes in logical order. They share its memory where they can."""
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def from_raw_bytes(data: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """A tensor with memory of its own, so `data` may be unaligned or read-only."""
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise PeerError(f"{len(data)} bytes do not make a tensor of shape {list(shape)}")
+    tensor = torch.empty(tuple(shape), dtype=dtype)
+    if len(data):
+        octets = np.frombuffer(data, np.uint8)
+        np.frombuffer(raw_bytes(tensor), np.uint8)[:] = octets != 0 if dtype == torch.bool else octets
+    return tensor
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(raw_bytes(tensor))
+    return hasher.hexdigest()
+
+
+def checksum(vector: Tensor) -> int:
+    """A sum over the bits of an fp32 vector: cheap enough for every round, and the same on every device."""
+    paired = len(vector) // 2 * 2
+    if vector.device.type == "mps":
+        vector = vector.cpu()  # its 64-bit sums are not exact
+    total = int(vector[:paired].view(torch.int64).sum()) if paired else 0
+    if paired < len(vector):
+        total += int(vector[paired:].view(torch.int32))
+    return total % 2**63

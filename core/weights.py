@@ -1,0 +1,130 @@
+"""The fp32 master weights, in one flat vector, and the job's optimizer over them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire.core.errors import UsageError
+from gradwire.core.job import Job
+from gradwire.core.job_file import user_code
+from gradwire.core.layout import Layout
+from gradwire.core.seeding import seed_everything
+
+
+def build_model(job: Job, seed: int) -> nn.Module:
+    seed_everything(seed)
+    with user_code("the job's model()"):
+        model = job.model()
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the job's model() returned a {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+class Weights:
+    """With `shared`, parameters that are contiguous fp32 live inside the flat vector and need no copying."""
+
+    def __init__(self, layout: Layout, device: torch.device, *, shared: bool) -> None:
+        self.parameters = layout.tensors(layout.trained)
+        self.flat = torch.empty(layout.size, dtype=torch.float32, device=device)
+        self.masters = [nn.Parameter(piece) for piece in layout.split(self.flat)]
+        for master, parameter in zip(self.masters, self.parameters, strict=True):
+            master.data.copy_(parameter.data)
+            if shared and parameter.dtype == torch.float32 and parameter.stride() == master.stride():
+                parameter.data = master.data
+
+    def copy_to_model(self) -> None:
+        for master, parameter in zip(self.masters, self.parameters, strict=True):
+            if parameter.data_ptr() != master.data_ptr():
+                parameter.data.copy_(master.data)
+
+
+class Stepper:
+    """The job's optimizer, moved from the model's parameters to the master weights."""
+
+    def __init__(self, job: Job, model: nn.Module, weights: Weights) -> None:
+        self._optimizer = _build_optimizer(job, model)
+        self._masters = weights.masters
+        self._clip = job.clip
+        master_of = {id(p): master for p, master in zip(weights.parameters, weights.masters, strict=True)}
+        for group in self._optimizer.param_groups:
+            group["params"] = [self._adopt(p, master_of.get(id(p))) for p in group["params"]]
+        stepped = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
+        if not any(id(master) in stepped for master in self._masters):
+            raise UsageError("the job's optimizer holds none of the model's weights: build it from its argument")
+        self.base_rates = [float(group.get("lr") or 0.0) for group in self._optimizer.param_groups]
+
+    @property
+    def kind(self) -> str:
+        return type(self._optimizer).__name__
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the size of a step is independent of the gradient's scale, as in Adam and unlike SGD."""
+        return not isinstance(self._optimizer, torch.optim.SGD | torch.optim.ASGD)
+
+    def step(self, gradients: Sequence[Tensor | None], rate_factor: float, norm: float | None = None) -> None:
+        """`None` marks a tensor that had no gradient: it stays where it is, weight decay included."""
+        present = [gradient for gradient in gradients if gradient is not None]
+        if self._clip is not None:
+            scale = self._clip / ((total_norm(present) if norm is None else norm) + 1e-6)
+            if scale < 1:
+                for gradient in present:
+                    gradient.mul_(scale)
+        for master, grad in zip(self._masters, gradients, strict=True):
+            master.grad = None if grad is None else self._in_expected_form(grad)
+        for group, base_rate in zip(self._optimizer.param_groups, self.base_rates, strict=True):
+            if base_rate:
+                group["lr"] = base_rate * rate_factor
+        self._optimizer.step()
+        for master in self._masters:
+            master.grad = None
+
+    def state_dict(self) -> dict[int, dict[str, Any]]:
+        """Only the state: rates and other options always come from the job."""
+        state: dict[int, dict[str, Any]] = self._optimizer.state_dict()["state"]
+        return state
+
+    def load_state_dict(self, state: dict[int, dict[str, Any]]) -> None:
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+
+    def _adopt(self, parameter: Tensor, master: Tensor | None) -> Tensor:
+        if master is None:
+            return parameter
+        if parameter in self._optimizer.state:  # Adagrad makes its state at once
+            self._optimizer.state[master] = {
+                key: value.float().contiguous() if isinstance(value, Tensor) else value
+                for key, value in self._optimizer.state.pop(parameter).items()
+            }
+        return master
+
+    def _in_expected_form(self, gradient: Tensor) -> Tensor:
+        if isinstance(self._optimizer, torch.optim.SparseAdam):
+            return gradient.float() if gradient.is_sparse else gradient.float().to_sparse(1)
+        return gradient.to_dense().float().contiguous()
+
+
+def total_norm(tensors: Sequence[Tensor]) -> float:
+    if not tensors:
+        return 0.0
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    norms = [torch.linalg.vector_norm(tensor.float()) for tensor in dense]
+    return float(torch.linalg.vector_norm(torch.stack(norms)))
+
+
+def _build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
+    with user_code("the job's optimizer()"):
+        optimizer = job.optimizer(model) if job.optimizer else torch.optim.AdamW(model.parameters(), lr=1e-3)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"the job's optimizer() returned a {type(optimizer).__name__}, not a torch optimizer")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UsageError(
+            f"{type(optimizer).__name__} computes the loss again inside each step, which gradwire cannot offer; "
+            "use an optimizer whose step() needs no closure"
+        )
+    return optimizer

@@ -1,0 +1,47 @@
+"""Starting gradwire's own commands as child processes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from gradwire.core.config import TOKEN_VARIABLE
+from gradwire.core.settings import as_flags
+from gradwire.launch.interrupts import CHILD_VARIABLE
+
+MISTAKE_EXIT_CODE = 2
+
+
+def start_child(command: str, job: str, chosen: Mapping[str, Any], capture: bool = False) -> subprocess.Popen[bytes]:
+    """The token goes in the environment, which other users cannot read. The child ends when its input closes."""
+    environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    environment |= {CHILD_VARIABLE: "1", **({TOKEN_VARIABLE: chosen["token"]} if chosen.get("token") else {})}
+    if capture:
+        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    flags = as_flags({name: value for name, value in chosen.items() if name != "token"})
+    ignoring_cwd = ["-P"] if sys.version_info >= (3, 11) else []
+    output = subprocess.PIPE if capture else None
+    return subprocess.Popen(
+        [sys.executable, *ignoring_cwd, "-m", "gradwire", command, job, *flags],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        env=environment,
+        # Out of the terminal's reach, so that on Ctrl-C the parent decides in what order things stop.
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
+def ask_to_stop(child: subprocess.Popen[bytes]) -> None:
+    if child.stdin:
+        with contextlib.suppress(OSError):
+            child.stdin.close()
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

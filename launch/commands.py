@@ -1,0 +1,47 @@
+"""The commands that gradwire prints for people to copy."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+from pathlib import Path
+
+import psutil
+
+from gradwire.core.address import Address
+from gradwire.core.text import command_line
+
+_VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "vEthernet")
+
+
+def join_command(job: str, address: Address, token: str | None) -> str:
+    words = ["gradwire", "work", _nearby(job), "--server", str(reachable(address))]
+    return command_line([*words, *(["--token", token] if token else [])])
+
+
+def resume_command(command: str, job: str, folder: Path) -> str:
+    return command_line(["gradwire", command, _nearby(job), "--out", str(folder), "--resume"])
+
+
+def reachable(address: Address) -> Address:
+    """For a wildcard, this machine's likeliest address on the network."""
+    if not address.is_wildcard:
+        return address
+    states = psutil.net_if_stats()
+    candidates = [
+        (name.startswith(_VIRTUAL_INTERFACES), ipaddress.ip_address(entry.address).is_link_local, entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in states and states[name].isup
+        if not ipaddress.ip_address(entry.address).is_loopback
+    ]
+    return Address(min(candidates, key=lambda c: c[:2])[2] if candidates else socket.gethostname(), address.port)
+
+
+def from_this_machine(address: Address) -> Address:
+    return Address("::1" if address.is_ipv6 else "127.0.0.1", address.port) if address.is_wildcard else address
+
+
+def _nearby(job: str) -> str:
+    path = Path(job)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else job

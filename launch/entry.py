@@ -1,0 +1,43 @@
+"""Where the command line and the Python functions meet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from gradwire.core.config import gather_settings
+from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.job import Job
+from gradwire.core.job_file import JobSource, open_job
+from gradwire.launch import serving, working
+from gradwire.launch.interrupts import is_child
+from gradwire.launch.supervisor import supervise
+from gradwire.server.run_folder import choose_folder, read_summary
+
+JobLike = Job | str | PathLike[str]
+
+
+def serve(command: str, job: JobLike, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`command` is "serve" or "run"."""
+    chosen = gather_settings(command, given)
+    source = open_job(job)
+    if not _is_supervised(source, chosen):
+        return serving.serve(command, source, chosen)
+    folder = choose_folder(chosen.get("out"), source.name, chosen.get("resume", False))
+    supervise(command, source.argument, chosen | {"out": str(folder)})
+    if (summary := read_summary(folder)) is None:
+        raise GradwireError(f"the server ended without a summary in {folder}")
+    return summary
+
+
+def work(job: JobLike, given: Mapping[str, Any]) -> None:
+    chosen = gather_settings("work", given)
+    source = open_job(job)
+    supervise("work", source.argument, chosen) if _is_supervised(source, chosen) else working.work(source, chosen)
+
+
+def _is_supervised(source: JobSource, chosen: Mapping[str, Any]) -> bool:
+    if chosen.get("restarts") and source.path is None:
+        raise UsageError("restarts start new processes, so they take a job file or a built-in name, not a Job")
+    return bool(chosen.get("restarts")) and not is_child()

@@ -1,0 +1,123 @@
+"""`serve` and `run`: a server, its views and, for `run`, its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from gradwire.core.address import Address
+from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.job_file import JobSource
+from gradwire.core.records import Snapshot
+from gradwire.core.settings import DECLARED, WORKER, Settings
+from gradwire.launch.commands import from_this_machine, join_command, resume_command
+from gradwire.launch.interrupts import stop_with_parent, stopping_on_signal
+from gradwire.launch.pool import LocalPool
+from gradwire.launch.threads import cpu_threads
+from gradwire.monitor.terminal import Terminal, announce
+from gradwire.server.keys import token_path
+from gradwire.server.preparation import Preparation, check_settings, with_remembered
+from gradwire.server.run_folder import RunFolder, read_summary
+from gradwire.server.server import Server
+
+log = logging.getLogger(__name__)
+
+_ANY_LOOPBACK_PORT = "127.0.0.1:0"
+_PASSED_TO_WORKERS = {name for name, it in DECLARED.items() if it.commands == WORKER} | {"device", "threads", "timeout"}
+
+
+def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`command` is "serve" or "run"."""
+    if command == "run" and source.path is None:
+        raise UsageError("`run` starts processes, so it takes a job file or a built-in name, not a Job")
+    folder = RunFolder(given.get("out"), source.name, given.get("resume", False))
+    with contextlib.ExitStack() as stack:
+        stack.callback(folder.release)
+        chosen = with_remembered(folder, given)
+        if command == "run":
+            chosen.setdefault("min_workers", Settings(**chosen).workers)
+        settings = Settings(**chosen)
+        check_settings(settings)
+        terminal = stack.enter_context(Terminal(settings.log))
+        if summary := _finished_summary(folder, chosen):
+            terminal.say(f"The run in {folder.path} is already complete. A larger --epochs or --max-time extends it.")
+            terminal.show_result(msgspec.convert(summary, Snapshot))
+            return summary
+        stack.enter_context(cpu_threads(settings.threads))
+        is_open_to_others = command == "serve" or "bind" in chosen
+        address = Address.parse(settings.bind if is_open_to_others else _ANY_LOOPBACK_PORT)
+        server = Server(Preparation(source, chosen, folder), address)
+        stack.callback(server.close)
+        stack.enter_context(stopping_on_signal(server.stop))
+        stop_with_parent(server.stop)
+        log.info("run folder: %s", folder.path)
+        if is_open_to_others:
+            _invite(terminal, server, source, folder)
+        try:
+            with contextlib.ExitStack() as running:
+                if command == "run":
+                    running.callback(_start_workers(server, source, chosen, is_open_to_others))
+                running.enter_context(terminal.following(lambda: server.snapshot))
+                return server.run([announce])
+        finally:
+            _sign_off(
+                terminal, server.snapshot, settings, resume_command(command, source.argument, folder.path), folder
+            )
+
+
+def _finished_summary(folder: RunFolder, chosen: Mapping[str, Any]) -> dict[str, Any] | None:
+    summary = read_summary(folder.path) if folder.manifest else None
+    if summary is None or summary.get("status") != "completed":
+        return None
+    return (
+        summary
+        if all(summary["settings"].get(limit) == chosen.get(limit) for limit in ("epochs", "max_time"))
+        else None
+    )
+
+
+def _invite(terminal: Terminal, server: Server, source: JobSource, folder: RunFolder) -> None:
+    token = None
+    if server.keys:  # output that is not a terminal ends up in logs
+        token = server.keys.token.text() if terminal.is_interactive else str(token_path(folder.path).resolve())
+    elif not server.address.is_loopback():
+        log.warning("--insecure: anyone who can reach %s can read the data and change the model", server.address)
+    terminal.say(f"Listening on {server.address}. Join with:\n  {join_command(source.argument, server.address, token)}")
+
+
+def _start_workers(
+    server: Server, source: JobSource, chosen: Mapping[str, Any], others_may_join: bool
+) -> Callable[[], None]:
+    """Returns what ends them."""
+    settings = Settings(**chosen)
+    shared = {name: value for name, value in chosen.items() if name in _PASSED_TO_WORKERS}
+    shared |= {"server": str(from_this_machine(server.address)), "log": "quiet"}
+    if server.keys:
+        shared["token"] = server.keys.token.text()
+    lost: list[GradwireError] = []
+
+    def on_lost(error: GradwireError) -> None:
+        lost.append(error)
+        needed = (settings.min_workers or 1) if server.snapshot.status == "starting" else 1
+        if isinstance(error, UsageError) or (settings.workers - len(lost) < needed and not others_may_join):
+            server.fail(error)
+
+    workers = [{**shared, "name": f"worker-{number}"} for number in range(1, settings.workers + 1)]
+    return LocalPool(source.argument, workers, settings.restarts, on_lost).close
+
+
+def _sign_off(terminal: Terminal, snapshot: Snapshot, settings: Settings, resume: str, folder: RunFolder) -> None:
+    if snapshot.status not in ("completed", "stopped", "failed") or (
+        snapshot.status == "failed" and not snapshot.rounds
+    ):
+        return
+    terminal.show_result(snapshot)
+    terminal.say(f"Saved in {folder.path}")
+    if snapshot.status != "completed":
+        terminal.say(f"Resume with:\n  {resume}")
+    elif settings.max_time and snapshot.epochs < (settings.epochs or float("inf")) - 1e-6:
+        terminal.say(f"Train for longer with:\n  {resume} --max-time {2 * settings.max_time:g}s")

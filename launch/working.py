@@ -1,0 +1,23 @@
+"""`work`: one worker in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradwire.core.job_file import JobSource
+from gradwire.core.settings import Settings
+from gradwire.launch.interrupts import stop_with_parent, stopping_on_signal
+from gradwire.launch.threads import cpu_threads
+from gradwire.monitor.terminal import Terminal
+from gradwire.worker.worker import Worker
+
+_ORPHAN_SECONDS = 5.0
+
+
+def work(source: JobSource, chosen: Mapping[str, Any]) -> None:
+    settings = Settings(**chosen)
+    worker = Worker(source, settings)
+    stop_with_parent(worker.stop, _ORPHAN_SECONDS)
+    with Terminal(settings.log), cpu_threads(settings.threads), stopping_on_signal(worker.stop):
+        worker.run()

@@ -1,0 +1,62 @@
+"""A snapshot as lines and tables."""
+
+from __future__ import annotations
+
+from rich import box
+from rich.table import Table
+
+from gradwire.core.records import Snapshot, Validation, compression_ratio
+from gradwire.core.text import format_bytes, format_duration
+
+
+def progress_line(run: Snapshot) -> str:
+    if run.status == "starting" or not any(worker.state == "training" for worker in run.workers.values()):
+        return f"waiting for {run.waiting_for}" if run.waiting_for else "starting"
+    loss = "" if run.loss is None else f"  loss {run.loss:.4f}"
+    return f"{run.progress:4.0%}  epoch {run.epochs:.2f}  round {run.rounds}  {run.samples} samples{loss}"
+
+
+def closing_report(run: Snapshot) -> list[Table | str]:
+    workers = list(run.workers.values())
+    lines = [f"Run {run.status}: {run.samples} samples in {run.rounds} rounds, {format_duration(run.train_seconds)}."]
+    if run.first_validation and run.validation:
+        lines.append(f"Validation: {_scores(run.validation)} (at the start: {_scores(run.first_validation)}).")
+    if ratio := compression_ratio(run.weights, workers):
+        sent = sum(worker.model_bytes_up + worker.model_bytes_down for worker in workers)
+        change = f"{ratio:.1f}x fewer" if ratio >= 1 else f"{1 / ratio:.2f}x more"
+        lines.append(
+            f"Model traffic: {format_bytes(sent)}, {change} bytes than fp32 both ways at every step "
+            f"({format_bytes(sent * ratio)}), pulls aside."
+        )
+    return [_traffic_table(run), _time_table(run), *lines] if workers else [*lines]
+
+
+def _scores(validation: Validation) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in {"loss": validation.loss, **validation.metrics}.items())
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1))
+    table.add_column("worker", overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _traffic_table(run: Snapshot) -> Table:
+    table = _table("batches", "loss", "model up", "model down", "pulls", "data")
+    for worker in run.workers.values():
+        sizes = (worker.model_bytes_up, worker.model_bytes_down, worker.pull_bytes, worker.data_bytes)
+        loss = "-" if worker.loss is None else f"{worker.loss:.4f}"
+        table.add_row(worker.name, str(worker.batches), loss, *map(format_bytes, sizes))
+    return table
+
+
+def _time_table(run: Snapshot) -> Table:
+    table = _table("compute", "codecs", "network", "waiting", "pushed as fp32", "as sent")
+    for worker in run.workers.values():
+        codecs = worker.encode_seconds + worker.decode_seconds
+        times = (worker.compute_seconds, codecs, worker.network_seconds, worker.waiting_seconds)
+        sizes = (worker.raw_bytes, worker.compressed_bytes)
+        table.add_row(worker.name, *map(format_duration, times), *map(format_bytes, sizes))
+    return table

@@ -1,0 +1,78 @@
+"""A batch as bytes: a length, a skeleton, then its tensors end to end."""
+
+import math
+import struct
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import PeerError, UsageError
+from gradwire.core.tensors import DTYPES, Buffer, dtype_name, from_raw_bytes, raw_bytes
+from gradwire.core.tree import Node, flatten, unflatten
+from gradwire.protocol.limits import MAX_BATCH_BYTES, MAX_SKELETON_BYTES
+
+_LENGTH = struct.Struct("<I")
+_NARROW_INTEGERS = (torch.uint8, torch.int16, torch.int32)
+
+
+class _Stored(msgspec.Struct, array_like=True):
+    dtype: str
+    wire_dtype: str
+    shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH_BYTES)]], msgspec.Meta(max_length=32)]
+
+
+class _Skeleton(msgspec.Struct, array_like=True):
+    root: Node
+    tensors: list[_Stored]
+
+
+_DECODER = msgspec.msgpack.Decoder(_Skeleton)
+
+
+def encode_batch(batch: Any) -> bytes:
+    try:
+        root, tensors = flatten(batch)
+        narrowed = [_narrow(tensor) for tensor in tensors]
+        stored = [
+            _Stored(dtype_name(tensor.dtype), dtype_name(narrow.dtype), list(tensor.shape))
+            for tensor, narrow in zip(tensors, narrowed, strict=True)
+        ]
+        skeleton = msgspec.msgpack.encode(_Skeleton(root, stored))
+    except (TypeError, OverflowError) as error:
+        raise UsageError(f"a batch cannot travel: {error}") from None
+    if len(skeleton) > MAX_SKELETON_BYTES or len(skeleton) + sum(t.nbytes for t in narrowed) >= MAX_BATCH_BYTES - 4:
+        raise UsageError("a batch may hold 2 GiB of tensors and 64 MiB of other values; lower batch_size")
+    return b"".join([_LENGTH.pack(len(skeleton)), skeleton, *map(raw_bytes, narrowed)])
+
+
+def decode_batch(data: Buffer) -> Any:
+    view = memoryview(data)
+    try:
+        offset = _LENGTH.size + _LENGTH.unpack_from(view)[0]
+        if offset > min(len(view), MAX_SKELETON_BYTES):
+            raise ValueError("its skeleton is too long")
+        skeleton = _DECODER.decode(view[_LENGTH.size : offset])
+        tensors = []
+        for stored in skeleton.tensors:
+            wire_dtype = DTYPES[stored.wire_dtype]
+            end = offset + math.prod(stored.shape) * wire_dtype.itemsize
+            tensors.append(from_raw_bytes(view[offset:end], wire_dtype, stored.shape).to(DTYPES[stored.dtype]))
+            offset = end
+        if offset != len(view):
+            raise ValueError("bytes are left over")
+        return unflatten(skeleton.root, tensors)
+    except (struct.error, msgspec.DecodeError, ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise PeerError(f"a malformed batch: {str(error)[:200]}") from None
+
+
+def _narrow(tensor: Tensor) -> Tensor:
+    """Labels and token ids are int64 by habit, and travel in the smallest type that holds them."""
+    if tensor.dtype not in (torch.int64, torch.int32) or not tensor.numel():
+        return tensor
+    lowest, highest = map(int, tensor.aminmax())
+    for dtype in _NARROW_INTEGERS:
+        if torch.iinfo(dtype).min <= lowest and highest <= torch.iinfo(dtype).max:
+            return tensor.to(dtype)
+    return tensor

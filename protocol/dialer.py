@@ -1,0 +1,160 @@
+"""The worker's end of the link. It dials again and again, with a fresh socket so that nothing old is delivered."""
+
+from __future__ import annotations
+
+import socket
+import time
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from gradwire.core.address import Address
+from gradwire.core.errors import GradwireError, UsageError
+from gradwire.protocol import limits, messages
+from gradwire.protocol.link import Broken, Link, waiting_frames
+from gradwire.protocol.messages import Arrived, Message, Pull, Update
+from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame, read_header
+from gradwire.protocol.tokens import Token
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 1.0
+_HANDSHAKE_SECONDS = 10.0
+_FAILURES_BEFORE_DIAGNOSIS = 3  # a tunnel with no server behind it, or a server on its way out, also breaks a handshake
+_GREETING_BYTES = 32
+_BROKEN_HANDSHAKE = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL,
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH,
+    zmq.EVENT_DISCONNECTED,
+)
+
+
+class Dialer(Link):
+    def __init__(self, address: Address, timeout: float, token: Token | None = None) -> None:
+        super().__init__(messages.FROM_SERVER, timeout)
+        self.obstacle = "nothing answers yet"
+        self._address = address
+        self._token = token
+        self._dealer: zmq.Socket[bytes] | None = None
+        self._monitor: zmq.Socket[bytes] | None = None
+        self._peer: int | None = None
+        self._dialed = address
+        self._attempts = 0
+        self._broken_handshakes = 0
+        self._due = 0.0  # when to dial, or to give up on a handshake
+
+    def _serve_sockets(self, ready: dict[Any, int], now: float) -> None:
+        if self._dealer is not None and self._dealer in ready and self._peer is not None:
+            self._read(self._dealer)
+        if self._monitor is not None and self._monitor in ready:
+            self._on_socket_event(recv_monitor_message(self._monitor)["event"], now)
+        if self._peer is None and now >= self._due:
+            self._dial(now) if self._dealer is None else self._hang_up()
+
+    def _read(self, dealer: zmq.Socket[bytes]) -> None:
+        for (data,) in waiting_frames(dealer, parts=1):
+            if self._peer is None:
+                return
+            if data[:2] == MAGIC and len(data) >= HEADER.size and read_header(data)[0] != limits.PROTOCOL_VERSION:
+                versions = f"version {read_header(data)[0]} and this gradwire version {limits.PROTOCOL_VERSION}"
+                self._give_up(UsageError(f"the server speaks protocol {versions}; install the same release on both"))
+                return
+            self._take_frame(self._peer, data)
+
+    def _dial(self, now: float) -> None:
+        self._attempts += 1
+        try:
+            candidates = self._address.resolve()
+        except UsageError as error:
+            self.obstacle = str(error)
+            self._due = now + _LONGEST_PAUSE_SECONDS
+            return
+        self._dialed = candidates[(self._attempts - 1) % len(candidates)]
+        self._dealer = self._new_socket(zmq.DEALER)
+        self._dealer.setsockopt(zmq.IPV6, self._dialed.is_ipv6)
+        self._dealer.setsockopt(zmq.RECONNECT_IVL, 60_000)  # we redial first; -1 would discard what is still unread
+        if self._token:
+            self._dealer.setsockopt(zmq.CURVE_SERVERKEY, self._token.server_public)
+            self._dealer.setsockopt(zmq.CURVE_SECRETKEY, self._token.client_secret)
+            self._dealer.setsockopt(zmq.CURVE_PUBLICKEY, zmq.curve_public(self._token.client_secret))
+        self._monitor = self._dealer.get_monitor_socket(addr=f"inproc://monitor-{next(self._peer_ids)}")
+        self._poller.register(self._dealer, zmq.POLLIN)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        self._dealer.connect(f"tcp://{self._dialed}")
+        self._due = now + _HANDSHAKE_SECONDS
+
+    def _on_socket_event(self, event: int, now: float) -> None:
+        if self._peer is not None:
+            if event == zmq.EVENT_DISCONNECTED and self._dealer is not None:
+                self._read(self._dealer)  # the server's last words
+                if self._peer is not None:
+                    self._close(self._peer, "the connection was lost")
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._attempts = self._broken_handshakes = 0
+            self._peer = self._open(limits.MAX_SERVER_HEADER_BYTES, now)
+            try:
+                self._transmit(self._peer, frame(Frame.OPEN))
+            except zmq.ZMQError:
+                self._close(self._peer, "the connection was lost")
+        elif event in _BROKEN_HANDSHAKE:
+            self._hang_up()
+            self._broken_handshakes += 1
+            if self._broken_handshakes >= _FAILURES_BEFORE_DIAGNOSIS:
+                self._diagnose()
+        elif event == zmq.EVENT_CONNECT_RETRIED:
+            self._hang_up()
+
+    def _diagnose(self) -> None:
+        """A refused key gives no detail, but every ZeroMQ server says in its greeting whether it wants one."""
+        mechanism = _greeting_mechanism(self._dialed)
+        if (
+            mechanism == (b"CURVE" if self._token else b"NULL")
+            and self._broken_handshakes < 2 * _FAILURES_BEFORE_DIAGNOSIS
+        ):
+            return  # it may have come up just now
+        if mechanism == b"CURVE":
+            problem = "refused this token" if self._token else "needs a token"
+            self._give_up(UsageError(f"the server at {self._address} {problem}: pass the one it printed as --token"))
+        elif mechanism == b"NULL" and self._token:
+            self._give_up(UsageError(f"the server at {self._address} uses no token: drop --token and GRADWIRE_TOKEN"))
+        else:
+            self._broken_handshakes = 0
+            self.obstacle = "something answers, but it is not a gradwire server"
+
+    def _give_up(self, error: GradwireError) -> None:
+        self.post(Broken(error))
+        self._running = False
+
+    def _hang_up(self) -> None:
+        if self._dealer is not None and self._monitor is not None:
+            self._dealer.disable_monitor()
+            for closing in (self._dealer, self._monitor):
+                self._poller.unregister(closing)
+                closing.close(linger=None if self._peer else 0)
+        self._dealer = self._monitor = self._peer = None
+        patient = self._broken_handshakes == 0 and self._attempts > 1
+        pause = min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * self._attempts) if patient else _FIRST_PAUSE_SECONDS
+        self._due = time.monotonic() + pause
+
+    def _transmit(self, peer: int, data: bytes) -> None:
+        if self._dealer is not None:
+            self._dealer.send(data, zmq.NOBLOCK)
+
+    def _on_closed(self, peer: int) -> None:
+        self._hang_up()
+
+    def _on_message(self, peer: int, message: Message) -> None:
+        if isinstance(message, Update | Pull):  # from here, so that a long step does not hold up the next update
+            receipt = Arrived(message.version, isinstance(message, Pull))
+            self._queue(peer, receipt, messages.encode(receipt))
+
+
+def _greeting_mechanism(address: Address) -> bytes | None:
+    try:
+        with socket.create_connection((address.host, address.port), timeout=2) as probe:
+            probe.sendall(b"\xff" + bytes(8) + b"\x7f\x03")  # the signature and major version of ZMTP 3
+            greeting = probe.makefile("rb").read(_GREETING_BYTES)
+    except OSError:
+        return None
+    return greeting[12:].rstrip(b"\0") if len(greeting) == _GREETING_BYTES and greeting[0] == 0xFF else None

@@ -1,0 +1,22 @@
+"""The protocol's version and its limits. docs/reliability.md states them for users."""
+
+PROTOCOL_VERSION = 1
+
+MAX_WORKERS = 1024
+MAX_CONNECTIONS = 2 * MAX_WORKERS  # room for workers that are still building their model, and for `status`
+MAX_NAME_LENGTH = 64
+MAX_TEXT_LENGTH = 20_000  # a traceback or a reason
+MAX_STRANGER_BYTES = 2**14  # any message before admission
+MAX_WORKER_HEADER_BYTES = 2**21  # figures for some 10,000 tensors
+MAX_SERVER_HEADER_BYTES = 2**24  # the layout of some 100,000 tensors
+MAX_BATCH_BYTES = 2**31
+MAX_SKELETON_BYTES = 2**26  # the strings and containers of one batch
+
+PIECE_BYTES = 2**17  # about a second on a 1 Mbit/s link, so that a long message still shows signs of life
+WINDOW_BYTES = 2**22  # unacknowledged bytes for each peer: 670 Mbit/s at 50 ms of round trip
+INBOX_BYTES = 2**28  # beyond this, uploads take turns
+
+
+def payload_limit(pull_bytes: int) -> int:
+    """No codec is much larger than the raw weights."""
+    return pull_bytes + pull_bytes // 8 + MAX_WORKER_HEADER_BYTES

@@ -1,0 +1,250 @@
+"""The thread that owns a ZeroMQ socket. Other threads hand it messages and take events from its inbox."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from gradwire.core.errors import PeerError
+from gradwire.core.tensors import Buffer
+from gradwire.core.text import printable
+from gradwire.protocol import limits, messages
+from gradwire.protocol.messages import Message
+from gradwire.protocol.stream import HEADER, MAX_FRAME_BYTES, Frame, Stream, Traffic, frame, read_header
+
+_POLL_SECONDS = 0.1
+_LINGER_MS = 300
+_FRAMES_PER_TURN = 256
+_MAX_QUEUED_FRAMES = 100_000  # the window bounds the bytes
+
+
+@dataclass(frozen=True)
+class Opened:
+    peer: int
+
+
+@dataclass(frozen=True)
+class Received:
+    peer: int
+    message: Message
+    body: memoryview
+    size: int
+
+
+@dataclass(frozen=True)
+class Closed:
+    peer: int
+    reason: str
+    traffic: Traffic
+
+
+@dataclass(frozen=True)
+class Broken:
+    """The link cannot go on."""
+
+    error: Exception
+
+
+class Link:
+    """What the server's and the worker's ends share. A peer is one connection; a reconnection is a new peer."""
+
+    def __init__(self, decoder: messages.Decoder, timeout: float) -> None:
+        self._decoder = decoder
+        self._timeout = timeout
+        self._context = zmq.Context()
+        self._poller = zmq.Poller()
+        self._streams: dict[int, Stream] = {}
+        self._peer_ids = itertools.count(1)
+        self._commands: deque[Callable[[], None]] = deque()
+        self._to_flush: set[int] = set()
+        self._owed_acks: set[int] = set()
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._bytes_put = self._bytes_taken = 0  # each written by one thread only
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
+        self._running = True
+        self._thread = threading.Thread(target=self._run, name="gradwire-link", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def send(self, peer: int, message: Message, body: Sequence[Buffer] = (), *, lazily: bool = False) -> None:
+        """The body must not change afterwards. A lazy message waits up to 0.1 s for the next, which saves a wake-up."""
+        chunks = messages.encode(message, body)
+        self._submit(lambda: self._queue(peer, message, chunks), wake=not lazily)
+
+    def drop(self, peer: int, reason: str) -> None:
+        self._submit(lambda: self._close(peer, reason, tell=True))
+
+    def raise_limit(self, peer: int, size: int) -> None:
+        if stream := self._streams.get(peer):
+            stream.size_limit = size
+
+    def traffic(self, peer: int) -> Traffic | None:
+        return stream.traffic if (stream := self._streams.get(peer)) else None
+
+    def is_transferring(self, peer: int) -> bool:
+        return stream.is_transferring if (stream := self._streams.get(peer)) else False
+
+    def post(self, event: object) -> None:
+        """Put an event of the owner's among the link's, from any thread or a signal handler."""
+        self._inbox.put(event)
+
+    def next_event(self, timeout: float) -> object | None:
+        try:
+            event: object = self._inbox.get(timeout=timeout) if timeout > 0 else self._inbox.get_nowait()
+        except queue.Empty:
+            return None
+        if isinstance(event, Received):
+            self._bytes_taken += event.size
+            if self._owed_acks:
+                self._submit(lambda: None)
+        return event
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._submit(lambda: setattr(self, "_running", False))
+            self._thread.join()
+        self._context.destroy(linger=_LINGER_MS)
+        self._wake_reader.close()
+        self._wake_writer.close()
+
+    def _transmit(self, peer: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def _serve_sockets(self, ready: dict[Any, int], now: float) -> None:
+        raise NotImplementedError
+
+    def _on_closed(self, peer: int) -> None:
+        raise NotImplementedError
+
+    def _on_message(self, peer: int, message: Message) -> None:
+        """Runs on the link's thread, before the owner sees the message."""
+
+    def _new_socket(self, kind: int) -> zmq.Socket[bytes]:
+        created: zmq.Socket[bytes] = self._context.socket(kind)
+        created.setsockopt(zmq.LINGER, _LINGER_MS)
+        created.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+        created.setsockopt(zmq.SNDHWM, _MAX_QUEUED_FRAMES)
+        return created
+
+    def _submit(self, command: Callable[[], None], wake: bool = True) -> None:
+        self._commands.append(command)
+        if wake:
+            with contextlib.suppress(OSError):  # full, so the thread is due to wake; or closed
+                self._wake_writer.send(b"\0")
+
+    def _run(self) -> None:
+        checked = time.monotonic()
+        try:
+            while self._running:
+                ready: dict[Any, int] = dict(self._poller.poll(int(_POLL_SECONDS * 1000)))
+                if self._wake_reader.fileno() in ready:
+                    self._wake_reader.recv(4096)
+                while self._commands:
+                    self._commands.popleft()()
+                now = time.monotonic()
+                self._serve_sockets(ready, now)
+                if now - checked >= _POLL_SECONDS:
+                    self._check_peers(now, asleep=now - checked if now - checked > 10 * _POLL_SECONDS else 0.0)
+                    checked = now
+                self._acknowledge()
+                while self._to_flush:
+                    self._flush(self._to_flush.pop())
+        except Exception as error:
+            self.post(Broken(error))
+
+    def _open(self, size_limit: int, now: float) -> int:
+        peer = next(self._peer_ids)
+        self._streams[peer] = Stream(size_limit, now)
+        self.post(Opened(peer))
+        return peer
+
+    def _queue(self, peer: int, message: Message, chunks: Sequence[Buffer]) -> None:
+        if stream := self._streams.get(peer):
+            stream.queue(message.lane, chunks)
+            self._to_flush.add(peer)
+
+    def _flush(self, peer: int) -> None:
+        try:
+            for data in self._streams[peer].frames_to_send() if peer in self._streams else ():
+                self._transmit(peer, data)
+        except zmq.ZMQError:
+            self._close(peer, "the connection was lost")
+
+    def _close(self, peer: int, reason: str, tell: bool = False) -> None:
+        if tell:
+            self._flush(peer)
+        if (stream := self._streams.pop(peer, None)) is None:
+            return
+        if tell:
+            with contextlib.suppress(zmq.ZMQError):
+                self._transmit(peer, frame(Frame.CLOSE, reason.encode()))
+        self._owed_acks.discard(peer)
+        self._on_closed(peer)
+        self.post(Closed(peer, reason, stream.traffic))
+
+    def _take_frame(self, peer: int, data: bytes) -> None:
+        stream = self._streams[peer]
+        try:
+            if read_header(data)[1] == Frame.CLOSE:
+                self._close(peer, printable(data[HEADER.size :][:1000].decode(errors="replace")))
+                return
+            if completed := stream.receive(data, time.monotonic()):
+                lane, content = completed
+                message, body = self._decoder.decode(content)
+                if message.lane != lane:
+                    raise PeerError(f"a {type(message).__name__} came in the wrong lane")
+                self._on_message(peer, message)
+                self._bytes_put += len(content)
+                self.post(Received(peer, message, body, len(content)))
+        except PeerError as error:
+            self._close(peer, printable(str(error)), tell=True)
+            return
+        self._to_flush.add(peer)
+        if stream.owes_ack:
+            self._owed_acks.add(peer)
+
+    def _acknowledge(self) -> None:
+        """Past the memory budget only the upload nearest its end goes on, however many peers there are."""
+        if not self._owed_acks:
+            return
+        waiting = self._bytes_put - self._bytes_taken
+        partial = {peer: stream.partial_bytes for peer, stream in self._streams.items()}
+        allowed = set(self._owed_acks)
+        if waiting + sum(partial.values()) > limits.INBOX_BYTES:
+            allowed &= set() if waiting else {max(partial, key=partial.__getitem__)}
+        for peer in allowed:
+            self._streams[peer].acknowledge()
+        self._owed_acks -= allowed
+        self._to_flush |= allowed
+
+    def _check_peers(self, now: float, asleep: float) -> None:
+        for peer, stream in list(self._streams.items()):
+            stream.last_heard = min(now, stream.last_heard + asleep)  # our own suspension is not their silence
+            if now - stream.last_heard > self._timeout:
+                self._close(peer, f"silent for {self._timeout:g} s", tell=True)
+            elif now - stream.last_pinged >= min(1.0, self._timeout / 5):
+                stream.ping(now)
+                self._to_flush.add(peer)
+
+
+def waiting_frames(source: zmq.Socket[bytes], parts: int) -> list[list[bytes]]:
+    """Some of what the socket holds. Parts beyond those expected make the message unreadable, not larger."""
+    taken: list[list[bytes]] = []
+    with contextlib.suppress(zmq.Again):
+        while len(taken) < _FRAMES_PER_TURN:
+            received = source.recv_multipart(zmq.NOBLOCK)
+            taken.append(received if len(received) == parts else [*received[: parts - 1], b""])
+    return taken

@@ -1,0 +1,225 @@
+"""Every message. On the wire each is a length, a MessagePack header and a body of raw bytes.
+
+A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye.
+Messages keep their order within a lane, and only there.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Annotated, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from gradwire.core.datasets import Fingerprint
+from gradwire.core.errors import PeerError
+from gradwire.core.layout import Entry
+from gradwire.core.plan import Plan
+from gradwire.core.records import Amount, Figures
+from gradwire.core.tensors import Buffer
+from gradwire.protocol import limits
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
+Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_LENGTH)]
+
+
+class Lane(IntEnum):
+    CONTROL = 0
+    MODEL = 1
+    DATA = 2
+    PULL = 3
+
+
+class Message(msgspec.Struct, array_like=True, frozen=True, tag=True):
+    lane: ClassVar[Lane] = Lane.CONTROL
+
+
+class Knock(Message, frozen=True):
+    """Asks what to build."""
+
+
+class Offer(Message, frozen=True):
+    run_id: Name
+    job_name: Text
+    job_digest: Text
+    args: dict[str, str]
+    seed: Annotated[int, Meta(ge=0, lt=2**32)]
+    layout: list[Entry]
+    data: Fingerprint
+
+
+class Join(Message, frozen=True):
+    worker_id: Name  # lasts as long as the worker's process
+    name: Name
+    layout_fingerprint: Name
+    frozen_digest: Name
+    version: Count | None  # of the view that the worker still holds
+    checksum: Count
+    has_data: bool = False
+
+
+class Welcome(Message, frozen=True):
+    lane = Lane.MODEL
+    name: Name
+    incarnation: Name  # of this server process
+
+
+class Refusal(Message, frozen=True):
+    reason: Text
+
+
+class Pull(Message, frozen=True):
+    """The body is the view, then every buffer, then the frozen tensors if the worker lacks them."""
+
+    lane = Lane.PULL
+    version: Count
+    checksum: Count
+    with_frozen: bool
+
+
+class Update(Message, frozen=True):
+    """The body is the encoded change of the view, then the listed buffers."""
+
+    lane = Lane.MODEL
+    base: Count
+    version: Count
+    checksum: Count
+    payload_bytes: Count
+    buffers: list[Count]
+    included: Count = 0  # the receiver's pushes up to this id are in
+
+
+class Arrived(Message, frozen=True):
+    """A pull or an update has crossed the link, so the server may send more."""
+
+    version: Count
+    is_pull: bool
+
+
+class Orders(Message, frozen=True):
+    lane = Lane.MODEL
+    plan: Plan
+    steps: Count  # push after so many batches
+    ahead: Count  # while a push is in flight, compute no more than so many
+    until: Count | None = None  # in lockstep: the batches below this number belong to the open round
+
+
+class Restart(Message, frozen=True):
+    """Drop leases and pending work, and go back to the view. Work of an earlier term no longer counts."""
+
+    lane = Lane.MODEL
+    term: Count
+
+
+class Ready(Message, frozen=True):
+    lane = Lane.MODEL
+    term: Count
+
+
+class Diverged(Message, frozen=True):
+    """The worker's view has the wrong checksum, so it needs a pull."""
+
+
+class Lease(Message, frozen=True):
+    """The body is the packed batch. It is empty if the worker holds these samples."""
+
+    lane = Lane.DATA
+    term: Count
+    number: Count
+    epoch: Count
+    index: Count
+    samples: Count
+    rate_factor: Finite
+    batch_bytes: Annotated[int, Meta(ge=0, le=limits.MAX_BATCH_BYTES)] = 0
+    indices: list[Count] = []  # only for a worker that may hold or keep them
+    keep: bool = False
+
+
+class Computed(Message, frozen=True):
+    term: Count
+    number: Count
+    loss: Finite
+    weight: Amount
+    seconds: Amount
+    metrics: Annotated[dict[Text, Finite], Meta(max_length=256)] = {}
+    kept: bool = False  # the batch's samples are now in the worker's cache
+
+
+class Failed(Message, frozen=True):
+    term: Count
+    number: Count
+    reason: Text
+    spoiled: bool = False  # the worker's pending work is lost too
+
+
+class Report(Message, frozen=True):
+    figures: Figures
+
+
+class Push(Message, frozen=True):
+    """The body is the encoded gradient or change, then the listed buffers."""
+
+    lane = Lane.MODEL
+    incarnation: Name
+    term: Count
+    id: Count
+    base: Count
+    batches: Annotated[list[Count], Meta(min_length=1)]
+    weight: Amount
+    untouched: list[Count]  # trained tensors that had no gradient
+    payload_bytes: Count
+    buffers: list[Count]
+
+
+class Flush(Message, frozen=True):
+    """No more batches are coming for now: push what there is."""
+
+    lane = Lane.MODEL
+    drop_leases: bool = False
+
+
+class End(Message, frozen=True):
+    status: Name
+    reason: Text = ""
+
+
+class Goodbye(Message, frozen=True):
+    lane = Lane.MODEL  # behind the last push
+
+
+FromWorker = Knock | Join | Arrived | Ready | Diverged | Computed | Failed | Report | Push | Goodbye
+FromServer = Offer | Welcome | Refusal | Pull | Update | Orders | Restart | Lease | Flush | End
+
+_LENGTH = struct.Struct("<I")
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def encode(message: Message, body: Sequence[Buffer] = ()) -> list[Buffer]:
+    header = _ENCODER.encode(message)
+    return [_LENGTH.pack(len(header)) + header, *body]
+
+
+class Decoder:
+    def __init__(self, expected: object, max_header_bytes: int) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(expected)
+        self._max_header_bytes = max_header_bytes
+
+    def decode(self, data: Buffer) -> tuple[Message, memoryview]:
+        view = memoryview(data)
+        try:
+            (length,) = _LENGTH.unpack_from(view)
+            if length > min(self._max_header_bytes, len(view) - _LENGTH.size):
+                raise PeerError(f"a message declares a header of {length} bytes")
+            end = _LENGTH.size + length
+            return self._decoder.decode(view[_LENGTH.size : end]), view[end:]
+        except (struct.error, msgspec.DecodeError, RecursionError, ValueError) as error:
+            raise PeerError(f"a malformed message: {str(error)[:200]}") from None
+
+
+FROM_WORKER = Decoder(FromWorker, limits.MAX_WORKER_HEADER_BYTES)
+FROM_SERVER = Decoder(FromServer, limits.MAX_SERVER_HEADER_BYTES)

@@ -1,0 +1,41 @@
+"""What the coordinator asks of the world."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradwire.core.records import Event
+from gradwire.core.tensors import Buffer
+from gradwire.protocol.messages import Lease, Message
+from gradwire.server.ledger import Ticket
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: int
+    message: Message
+    body: Sequence[Buffer] = ()
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Load the ticket's batch, then send it with the lease."""
+
+    peer: int
+    lease: Lease
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class Drop:
+    peer: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Emit:
+    event: Event
+
+
+Action = Send | Deliver | Drop | Emit

@@ -1,0 +1,163 @@
+"""Validating and saving, on threads of their own so that serving goes on."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gradwire.core.errors import GradwireError
+from gradwire.core.job_file import user_code
+from gradwire.core.records import Event
+from gradwire.core.tree import map_tensors
+from gradwire.server.coordinator import Coordinator
+from gradwire.server.preparation import Preparation
+from gradwire.server.stored_weights import save_model
+
+log = logging.getLogger(__name__)
+
+_VALIDATION_SHARE = 0.02
+_MIN_VALIDATION_GAP_SECONDS = 5.0
+_ASSUMED_DISK_RATE = 100e6
+
+
+class Keeper:
+    def __init__(
+        self,
+        prepared: Preparation,
+        coordinator: Coordinator,
+        stats_state: Callable[[], Any],
+        post: Callable[[Event], None],
+    ) -> None:
+        self._prepared, self._coordinator, self._stats_state, self._post = prepared, coordinator, stats_state, post
+        self._settings, self._layout = prepared.settings, prepared.layout
+        self._threads = ThreadPoolExecutor(2, "gradwire-keeper")
+        self._cancelled = threading.Event()
+        self._validating: Future[None] | None = None
+        self._writing: Future[None] | None = None
+        self._validation_seconds = 0.0
+        self._validated = self._saved = (coordinator.progress.elapsed, coordinator.rounds, self._epochs)
+
+    @property
+    def closing_seconds(self) -> float:
+        """About how long the last validation and the last files take."""
+        return 1.5 * self._validation_seconds + 6 * self._layout.pull_bytes(with_frozen=True) / _ASSUMED_DISK_RATE
+
+    def validate_now(self) -> None:
+        master = self._coordinator.master
+        self._validate(master.true, master.buffers, self._coordinator.rounds, self._coordinator.ledger.samples)
+
+    def tend(self) -> None:
+        """Start whatever is due. Only the copying happens on the caller's thread."""
+        coordinator, settings = self._coordinator, self._settings
+        position = (coordinator.progress.elapsed, coordinator.rounds, self._epochs)
+        gap = settings.val_every or max(_MIN_VALIDATION_GAP_SECONDS, self._validation_seconds / _VALIDATION_SHARE)
+        if self._prepared.validator and _is_idle(self._validating) and _is_due(self._validated, position, gap, 1.0):
+            self._validated = position
+            weights = (coordinator.master.true.clone(), list(coordinator.master.buffers))
+            self._validating = self._in_background(
+                "validation failed", self._validate, *weights, coordinator.rounds, coordinator.ledger.samples
+            )
+        every = settings.milestone_every
+        if _is_idle(self._writing) and _is_due(self._saved, position, settings.checkpoint_every, every):
+            arguments = (map_tensors(self._state(), torch.clone), coordinator.rounds, self._is_milestone())
+            self._writing = self._in_background("no checkpoint was written", self._write, *arguments)
+            self._saved = position
+
+    def finish(self, failed: bool) -> None:
+        """The model comes first, since it is the smaller file and the one that the user came for."""
+        self.close()
+        coordinator, prepared = self._coordinator, self._prepared
+        if failed and not (coordinator.rounds and math.isfinite(float(coordinator.master.true.sum()))):
+            return
+        self._load_into_model(coordinator.master.true, coordinator.master.buffers)
+        try:
+            save_model(prepared.model, prepared.folder.path / "model.pt")
+            self._write(self._state(), coordinator.rounds, self._is_milestone())
+        except OSError as error:
+            raise GradwireError(f"cannot save the run in {prepared.folder.path}: {error}") from error
+        if failed:
+            return
+        self._cancelled.clear()
+        _warn_on_failure("validation failed", self.validate_now)
+        if prepared.job.export:
+            with user_code("the job's export()", GradwireError):
+                prepared.job.export(prepared.model, prepared.folder.path)
+
+    def close(self) -> None:
+        self._cancelled.set()
+        self._threads.shutdown()
+
+    @property
+    def _epochs(self) -> float:
+        return self._coordinator.ledger.epochs_done
+
+    def _is_milestone(self) -> bool:
+        return _has_passed(self._saved[2], self._epochs, self._settings.milestone_every)
+
+    def _in_background(self, complaint: str, task: Callable[..., None], *arguments: Any) -> Future[None]:
+        return self._threads.submit(_warn_on_failure, complaint, task, *arguments)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "trained": {entry.name: list(entry.shape) for entry in self._layout.trained},
+            "buffers": [entry.name for entry in self._layout.buffers],
+            "coordinator": self._coordinator.state_dict(),
+            "stats": self._stats_state(),
+            "rng": torch.get_rng_state(),
+        }
+
+    def _write(self, state: dict[str, Any], rounds: int, is_milestone: bool) -> None:
+        path = self._prepared.checkpoints.write(state, rounds, is_milestone)
+        self._post({"event": "checkpoint", "round": rounds, "file": path.name})
+
+    def _load_into_model(self, true: Tensor, buffers: list[Tensor]) -> None:
+        self._layout.assign(self._layout.trained, self._layout.split(true))
+        self._layout.assign(self._layout.buffers, buffers)
+
+    def _validate(self, true: Tensor, buffers: list[Tensor], rounds: int, samples: int) -> None:
+        prepared, began = self._prepared, time.monotonic()
+        if prepared.validator is None:
+            return
+        self._load_into_model(true, buffers)
+        result = prepared.validator.run(rounds, samples, self._cancelled)
+        if result is None:
+            return
+        self._validation_seconds = time.monotonic() - began
+        best = prepared.manifest.best
+        self._post({"event": "validation", **msgspec.structs.asdict(result)})
+        if math.isfinite(result.loss) and (best is None or result.loss < best.loss):
+            prepared.folder.check_room(self._layout.pull_bytes(with_frozen=True), self._settings.max_disk, "best.pt")
+            save_model(prepared.model, prepared.folder.path / "best.pt")
+            prepared.manifest.best = result
+            prepared.folder.save_manifest()
+
+
+def _warn_on_failure(complaint: str, task: Callable[..., None], *arguments: Any) -> None:
+    try:
+        task(*arguments)
+    except Exception as error:  # training is worth more than one validation or one checkpoint
+        log.warning("%s: %s", complaint, error)
+
+
+def _is_idle(future: Future[None] | None) -> bool:
+    return future is None or future.done()
+
+
+def _has_passed(before: float, after: float, every: float | None) -> bool:
+    return every is not None and math.floor(after / every + 1e-9) > math.floor(before / every + 1e-9)
+
+
+def _is_due(
+    last: tuple[float, int, float], now: tuple[float, int, float], seconds: float, epochs: float | None
+) -> bool:
+    """Each position is (seconds, rounds, epochs)."""
+    return now[1] > last[1] and (now[0] - last[0] >= seconds or _has_passed(last[2], now[2], epochs))

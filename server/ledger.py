@@ -1,0 +1,133 @@
+"""Which batches are waiting, out on lease and done. It is what makes each sample count once."""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One batch of the run."""
+
+    number: int  # counted over all epochs
+    epoch: int
+    index: int  # within the epoch
+    shard: int
+    samples: int
+    share: float  # of its epoch
+    indices: NDArray[np.int64] | None = None
+    content: Any = None  # a stream cannot be read again, so its batch stays here until it is done
+    failed_on: list[str] = field(default_factory=list)
+    doubted_from: set[str] = field(default_factory=set)  # workers whose result for it looked absurd
+
+    def __lt__(self, other: Ticket) -> bool:
+        return self.number < other.number
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.done_below = 0
+        self.samples = 0
+        self.epochs_done = 0.0
+        self.epochs_leased = 0.0  # out on lease, on top of those done
+        self.skipped = 0
+        self.waiting = 0
+        self.out = 0
+        self.exhausted = False  # every ticket of the run has been supplied
+        self._done: set[int] = set()  # beyond done_below
+        self._supplied_below = 0
+        self._epoch_starts = {0: 0}
+        self._fresh: dict[tuple[int, int], deque[Ticket]] = {}  # by (epoch, shard), in the epoch's order
+        self._returned: list[Ticket] = []  # a heap
+
+    @property
+    def is_complete(self) -> bool:
+        return self.exhausted and not self.waiting and not self.out
+
+    @property
+    def restart_point(self) -> tuple[int, int]:
+        """The epoch from which tickets must be made again after a restart, and its first number."""
+        return max((epoch, first) for epoch, first in self._epoch_starts.items() if first <= self.done_below)
+
+    def supply(self, tickets: Iterable[Ticket], exhausted: bool) -> None:
+        for ticket in tickets:
+            self._epoch_starts[ticket.epoch] = ticket.number - ticket.index
+            self._supplied_below = ticket.number + 1
+            if ticket.number >= self.done_below and ticket.number not in self._done:
+                self._fresh.setdefault((ticket.epoch, ticket.shard), deque()).append(ticket)
+                self.waiting += 1
+        self.exhausted = exhausted
+        oldest = self.restart_point[0]
+        self._epoch_starts = {epoch: first for epoch, first in self._epoch_starts.items() if epoch >= oldest}
+
+    def peek(self) -> Ticket | None:
+        """The next in order."""
+        return self._returned[0] if self._returned else next((queue[0] for queue in self._fresh.values()), None)
+
+    def peek_returned(self, acceptable: Callable[[Ticket], bool]) -> Ticket | None:
+        return min(filter(acceptable, self._returned), default=None)
+
+    def peek_fresh(self, preference: Callable[[int], int] | None = None) -> Ticket | None:
+        """From the earliest epoch: the next of the first shard with the lowest `preference`."""
+        if not self._fresh:
+            return None
+        first = next(iter(self._fresh))
+        if preference is not None:
+            first = min((key for key in self._fresh if key[0] == first[0]), key=lambda key: preference(key[1]))
+        return self._fresh[first][0]
+
+    def take(self, ticket: Ticket) -> None:
+        key = (ticket.epoch, ticket.shard)
+        if key in self._fresh and self._fresh[key][0] is ticket:
+            self._fresh[key].popleft()
+            if not self._fresh[key]:
+                del self._fresh[key]
+        else:
+            self._returned.remove(ticket)
+            heapq.heapify(self._returned)
+        self.waiting -= 1
+        self.out += 1
+        self.epochs_leased += ticket.share
+
+    def give_back(self, ticket: Ticket) -> None:
+        heapq.heappush(self._returned, ticket)
+        self.waiting += 1
+        self.out -= 1
+        self.epochs_leased -= ticket.share
+
+    def complete(self, ticket: Ticket, skipped: bool = False) -> None:
+        self.out -= 1
+        self.epochs_leased -= ticket.share
+        self.epochs_done += ticket.share
+        self.samples += 0 if skipped else ticket.samples
+        self.skipped += skipped
+        self._done.add(ticket.number)
+        while self.done_below in self._done:
+            self._done.remove(self.done_below)
+            self.done_below += 1
+
+    def count_open_below(self, number: int) -> int:
+        end = min(number, self._supplied_below) if self.exhausted else number
+        return max(0, end - self.done_below - sum(done < end for done in self._done))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "done_below": self.done_below,
+            "done": sorted(self._done),
+            "restart_point": list(self.restart_point),
+            "samples": self.samples,
+            "epochs_done": self.epochs_done,
+            "skipped": self.skipped,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done_below, self._done = state["done_below"], set(state["done"])
+        self._epoch_starts = dict([state["restart_point"]])
+        self.samples, self.epochs_done, self.skipped = state["samples"], state["epochs_done"], state["skipped"]

@@ -1,0 +1,316 @@
+"""The server: it joins the coordinator to the link, the loaders, the clock and the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import torch
+
+from gradwire.core.address import Address
+from gradwire.core.errors import GradwireError
+from gradwire.core.files import write_json
+from gradwire.core.job_file import describe_exception, user_code
+from gradwire.core.records import Event, Figures, Snapshot
+from gradwire.core.schedule import rate_factor
+from gradwire.protocol import limits, messages
+from gradwire.protocol.link import Broken, Closed, Opened, Received
+from gradwire.protocol.listener import Listener
+from gradwire.server import keys
+from gradwire.server.actions import Deliver, Drop, Emit, Send
+from gradwire.server.coordinator import FLUSH_SECONDS, SURVEY_SECONDS, Coordinator, Identity
+from gradwire.server.feeder import Feeder
+from gradwire.server.keeper import Keeper
+from gradwire.server.leasing import Caching
+from gradwire.server.ledger import Ticket
+from gradwire.server.listeners import Callback, Listeners, MetricsFile
+from gradwire.server.loading import Loader, Unreadable
+from gradwire.server.metering import Meter
+from gradwire.server.preparation import Preparation
+from gradwire.server.progress import Progress
+from gradwire.server.stats import Stats
+from gradwire.server.summary import make_summary
+
+log = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 3.0
+_EVENTS_PER_TURN = 512
+
+
+@dataclass(frozen=True)
+class _Supplied:
+    tickets: list[Ticket]
+    exhausted: bool
+
+
+class _StopRequest:
+    pass
+
+
+class Server:
+    """Making one binds the port and claims the run folder; `run` or `close` gives both back."""
+
+    def __init__(self, prepared: Preparation, address: Address) -> None:
+        self._prepared, self._settings = prepared, prepared.settings
+        self._coordinator = self._make_coordinator()
+        self._stats = Stats(prepared.source.name, prepared.layout.size)
+        if prepared.state:
+            self._stats.load_state_dict(prepared.state["stats"])
+            torch.set_rng_state(prepared.state["rng"])
+            prepared.state = None  # its tensors are as large as several models
+        start = self._coordinator.ledger.restart_point
+        self._feeder = Feeder(prepared.job, prepared.train, self._settings.seed, prepared.epochs, start)
+        self._is_feeding = False
+        self._peers: set[int] = set()
+        self._meters: dict[int, Meter] = {}
+        self._untold: list[Event] = []
+        self._ending: messages.End | None = None
+        self.keys = keys.keys_for_run(self._settings, address, prepared.folder.path)
+        with contextlib.ExitStack() as stack:
+            self._link = Listener(address, self._settings.timeout, self.keys)
+            stack.callback(self._link.close)
+            self._claim_folder()
+            self._loader = Loader(prepared.source, self._settings, prepared.train, prepared.job.batch_size, self._link)
+            stack.callback(self._loader.close)
+            self._feeding = stack.enter_context(ThreadPoolExecutor(1, "gradwire-feeder"))
+            self._keeper = Keeper(prepared, self._coordinator, self._stats.state_dict, self._link.post)
+            self._resources = stack.pop_all()
+        self.address = self._link.address
+        self.snapshot = self._take_snapshot("starting")
+
+    def stop(self) -> None:
+        """Finish with a checkpoint and the summary. Safe from any thread and from a signal handler."""
+        self._link.post(_StopRequest())
+
+    def fail(self, error: GradwireError) -> None:
+        self._link.post(Broken(error))
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def run(self, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+        """The summary. A failed run writes its summary too, and then raises."""
+        prepared = self._prepared
+        metrics = MetricsFile(prepared.folder.path / "metrics.jsonl")
+        listeners = Listeners([metrics, *prepared.job.callbacks, *callbacks])
+        with contextlib.closing(metrics), contextlib.closing(listeners), contextlib.closing(self):
+            failure = self._attempt(self._serve, listeners)
+            self._attempt(self._say_farewell, failure)
+            self.close()
+            saving_failure = self._attempt(self._keeper.finish, failure is not None)
+            failure = failure or saving_failure
+            while (event := self._link.next_event(0)) is not None:
+                if isinstance(event, dict):
+                    self._record(event)
+            self.snapshot = self._take_snapshot("failed" if failure else self._coordinator.outcome or "stopped")
+            cause = str(failure) if failure else None
+            summary = make_summary(self.snapshot, prepared, self._coordinator.ledger.skipped, cause)
+            self._record({"event": "end", "status": summary["status"], "error": cause})
+            listeners.tell(self._untold)
+            writing_failure = self._attempt(write_json, prepared.folder.path / "summary.json", summary)
+            if failure := failure or writing_failure:
+                raise failure
+            return summary
+
+    def _make_coordinator(self) -> Coordinator:
+        prepared, job = self._prepared, self._prepared.job
+
+        def schedule(before: float, after: float) -> float:
+            with user_code("the job's schedule"):
+                return rate_factor(job.schedule, job.warmup, before, after)
+
+        repeats = prepared.epochs is None or prepared.epochs > 1
+        may_cache = job.static and repeats and not job.collate and not prepared.train.is_stream
+        return Coordinator(
+            self._settings,
+            prepared.master,
+            Progress(prepared.epochs, self._settings.max_time, schedule),
+            Identity(secrets.token_hex(4), prepared.frozen_digest),
+            Caching(prepared.train.length or 0, shards_stay=job.sampler is None) if may_cache else None,
+            prepared.state["coordinator"] if prepared.state else None,
+        )
+
+    def _claim_folder(self) -> None:
+        folder, manifest = self._prepared.folder, self._prepared.manifest
+        folder.create()
+        manifest.attempts += 1
+        folder.manifest = manifest
+        folder.save_manifest()
+        (folder.path / "summary.json").unlink(missing_ok=True)  # it told of the last attempt
+        if self.keys:
+            keys.store_with_run(self.keys, folder.path)
+
+    def _attempt(self, task: Any, *arguments: Any) -> GradwireError | None:
+        try:
+            task(*arguments)
+        except GradwireError as error:
+            return error
+        except Exception as error:
+            log.debug("unexpected error", exc_info=True)
+            failure = GradwireError(describe_exception(error))
+            failure.__cause__ = error
+            return failure
+        return None
+
+    def _serve(self, listeners: Listeners) -> None:
+        coordinator, ledger = self._coordinator, self._coordinator.ledger
+        place = {"round": coordinator.rounds, "samples": ledger.samples}
+        self._record({"event": "start", "format": 1, "attempt": self._prepared.manifest.attempts, **place})
+        self._link.start()
+        self._keeper.validate_now()
+        if limit := self._settings.max_time:
+            coordinator.progress.seconds = limit - min(self._keeper.closing_seconds, limit / 4)
+        surveyed_at = 0.0
+        while not coordinator.outcome:
+            if coordinator.wants_tickets and not self._is_feeding:
+                self._is_feeding = True
+                self._feeding.submit(self._feed)
+            self._take_events(coordinator.next_deadline - time.monotonic())
+            now = time.monotonic()
+            coordinator.advance(now)
+            self._act()
+            if not coordinator.outcome:
+                self._keeper.tend()
+            if now - surveyed_at >= SURVEY_SECONDS:
+                surveyed_at = now
+                self._survey()
+                listeners.tell(self._untold)
+                self._untold = []
+
+    def _feed(self) -> None:
+        try:
+            self._link.post(_Supplied(*self._feeder.take()))
+        except Exception as error:
+            self._link.post(Broken(error))
+
+    def _take_events(self, timeout: float) -> None:
+        for _ in range(_EVENTS_PER_TURN):
+            event = self._link.next_event(min(timeout, SURVEY_SECONDS))
+            if event is None:
+                return
+            self._handle(event)
+            timeout = 0
+
+    def _handle(self, event: object) -> None:
+        coordinator = self._coordinator
+        match event:
+            case Received():
+                self._on_message(event)
+            case dict():
+                self._record(event)
+            case Opened():
+                self._peers.add(event.peer)
+            case Closed():
+                self._peers.discard(event.peer)
+                if meter := self._meters.pop(event.peer, None):
+                    self._record(meter.event(Figures()))
+                if not self._ending:
+                    coordinator.leave(event.peer, event.reason)
+            case _ if self._ending:
+                pass
+            case _Supplied():
+                self._is_feeding = False
+                coordinator.supply(event.tickets, event.exhausted)
+            case Unreadable():
+                coordinator.note_unreadable(event.peer, event.lease, event.reason)
+            case _StopRequest():
+                coordinator.stop()
+            case Broken():
+                raise event.error
+
+    def _on_message(self, received: Received) -> None:
+        peer, message = received.peer, received.message
+        meter = self._meters.get(peer)
+        if meter and isinstance(message, messages.Report):
+            meter.update_link()
+            self._record(meter.event(message.figures))
+        elif self._ending:
+            if isinstance(message, messages.Knock):
+                self._link.send(peer, self._ending)
+            elif isinstance(message, messages.Goodbye):
+                self._link.drop(peer, "the run has ended")
+        elif meter:
+            self._coordinator.hear(peer, message, received.body, time.monotonic())
+        elif isinstance(message, messages.Knock):
+            self._link.send(peer, self._offer)
+        elif isinstance(message, messages.Join):
+            self._admit(peer, message)
+        else:
+            self._link.drop(peer, f"a {type(message).__name__} came before admission")
+
+    @functools.cached_property
+    def _offer(self) -> messages.Offer:
+        source, manifest, settings = self._prepared.source, self._prepared.manifest, self._settings
+        job = (source.name, source.digest, settings.args or {})
+        return messages.Offer(manifest.id, *job, settings.seed, manifest.layout, manifest.train)
+
+    def _admit(self, peer: int, request: messages.Join) -> None:
+        traffic = self._link.traffic(peer)
+        if traffic and (member := self._coordinator.join(peer, request)):
+            self._link.raise_limit(peer, limits.payload_limit(self._prepared.layout.pull_bytes()))
+            self._meters[peer] = Meter(member, traffic)
+
+    def _act(self) -> None:
+        deliveries = []
+        for action in self._coordinator.take_actions():
+            match action:
+                case Send():
+                    self._link.send(action.peer, action.message, action.body)
+                case Deliver():
+                    deliveries.append(action)
+                case Drop():
+                    self._link.drop(action.peer, action.reason)
+                case Emit():
+                    self._record(action.event)
+        if deliveries and not self._ending:
+            self._loader.deliver(deliveries)
+
+    def _record(self, event: Event) -> None:
+        event["seconds"] = round(self._coordinator.progress.elapsed, 4)
+        self._stats.record(event)
+        if not event.get("accepted"):  # the round's event tells of accepted pushes
+            self._untold.append(event)
+
+    def _survey(self) -> None:
+        coordinator = self._coordinator
+        for peer, meter in self._meters.items():
+            meter.update_link()
+            if self._link.is_transferring(peer):
+                coordinator.note_transfer(meter.member)
+        coordinator.batch_bytes = self._loader.batch_bytes
+        if self._settings.deadline:
+            seconds_left = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time()
+            if seconds_left <= self._keeper.closing_seconds + FLUSH_SECONDS:
+                coordinator.stop()
+        self.snapshot = self._take_snapshot("running" if coordinator.started else "starting")
+
+    def _take_snapshot(self, status: str) -> Snapshot:
+        coordinator = self._coordinator
+        return self._stats.snapshot(
+            status=status,
+            waiting_for=coordinator.waiting_for(),
+            progress=1.0 if status == "completed" else coordinator.progress.at(coordinator.ledger.epochs_done),
+            train_seconds=coordinator.train_seconds,
+        )
+
+    def _say_farewell(self, failure: GradwireError | None) -> None:
+        """Tell every worker, and wait a little for their last figures. One that is still downloading gets longer."""
+        status = "failed" if failure else self._coordinator.outcome or "stopped"
+        self._ending = messages.End(status, str(failure or "")[: limits.MAX_TEXT_LENGTH])
+        self._act()
+        for peer in self._peers:
+            self._link.send(peer, self._ending)
+        behind = {p for p, meter in self._meters.items() if meter.member.pulling is not None or meter.member.in_transit}
+        began = time.monotonic()
+        while self._meters and time.monotonic() - began < _FAREWELL_SECONDS * (3 if behind & self._peers else 1):
+            self._take_events(_FAREWELL_SECONDS)
+        for meter in self._meters.values():
+            self._record(meter.event(Figures()))

@@ -1,0 +1,61 @@
+"""The recent updates of the view, each encoded once for all workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradwire.server.master import Publication
+
+LOG_BYTES = 2**26
+_MAX_ENTRIES = 1024
+
+
+@dataclass(frozen=True)
+class Entry:
+    base: int
+    base_checksum: int
+    version: int
+    publication: Publication
+    included: dict[int, int]  # peer -> the id of its last push that this update includes
+    bytes_before: int  # of all earlier entries, so that the cost of a replay is one subtraction
+
+    @property
+    def size(self) -> int:
+        return len(self.publication.payload) + len(self.publication.buffer_bytes)
+
+
+class UpdateLog:
+    """A version is the number of the round after which it was published."""
+
+    def __init__(self, version: int, checksum: int, budget: int = LOG_BYTES) -> None:
+        self.version = version
+        self.checksum = checksum
+        self.latest_size = 0
+        self._budget = budget
+        self._by_base: dict[int, Entry] = {}
+        self._bytes = 0
+
+    def append(self, version: int, publication: Publication, included: dict[int, int]) -> None:
+        entry = Entry(self.version, self.checksum, version, publication, included, self._bytes)
+        self._by_base[entry.base] = entry
+        self.version, self.checksum, self.latest_size = version, publication.checksum, entry.size
+        self._bytes += entry.size
+        while len(self._by_base) > 1:
+            oldest = next(iter(self._by_base.values()))
+            if self._bytes - oldest.bytes_before <= self._budget and len(self._by_base) <= _MAX_ENTRIES:
+                break
+            del self._by_base[oldest.base]
+
+    def after(self, version: int) -> Entry:
+        return self._by_base[version]
+
+    def replay_bytes(self, version: int) -> int | None:
+        """What it takes to come from `version` to the latest; None if the log no longer reaches back."""
+        if version == self.version:
+            return 0
+        return self._bytes - self._by_base[version].bytes_before if version in self._by_base else None
+
+    def knows(self, version: int, checksum: int) -> bool:
+        if version == self.version:
+            return checksum == self.checksum
+        return version in self._by_base and self._by_base[version].base_checksum == checksum

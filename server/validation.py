@@ -1,0 +1,55 @@
+"""Scoring the server's model on held-out data."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradwire.core.datasets import Data
+from gradwire.core.job import Job
+from gradwire.core.job_file import user_code
+from gradwire.core.loss import job_metrics, prepare, score
+from gradwire.core.records import Validation
+
+
+class Validator:
+    def __init__(self, job: Job, data: Data, model: nn.Module, device: torch.device, batches: int | None) -> None:
+        self._job, self._data, self._model, self._device, self._limit = job, data, model, device, batches
+
+    @torch.no_grad()
+    def run(self, rounds: int, samples: int, cancelled: threading.Event) -> Validation | None:
+        self._model.eval()
+        sums: dict[str, float] = defaultdict(float)
+        weights: dict[str, float] = defaultdict(float)
+        for raw, size in self._batches():
+            if cancelled.is_set():
+                return None
+            with user_code("validation"):
+                batch = prepare(self._job, raw, self._device, training=False)
+                scored = score(self._job, self._model, batch, size)
+                figures = scored.metrics | job_metrics(self._job, self._model, batch) | {"loss": float(scored.loss)}
+            for name, value in figures.items() if scored.weight else ():
+                sums[name] += value * scored.weight
+                weights[name] += scored.weight
+        means = {name: sums[name] / weights[name] for name in sums}
+        return Validation(rounds, samples, means.pop("loss", math.nan), means)
+
+    def _batches(self) -> Iterator[tuple[Any, int]]:
+        size, data = self._job.batch_size, self._data
+        if data.is_stream:
+            yield from itertools.islice(data.stream(size, 0, lambda index: index), self._limit)
+            return
+        length = data.length or 0
+        count = min(length, (self._limit or length) * size)
+        chosen = np.arange(length) if count == length else np.random.RandomState(0).permutation(length)[:count]
+        for start in range(0, count, size):
+            indices = chosen[start : start + size].tolist()
+            yield data.batch(indices, seed=start), len(indices)

@@ -1,0 +1,149 @@
+"""Computing one batch's gradient: precision, micro-batches and running out of memory."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gradwire.core.job import Job
+from gradwire.core.loss import prepare, score
+from gradwire.core.seeding import seed_everything
+from gradwire.core.settings import Settings
+from gradwire.core.tree import map_leaves
+from gradwire.core.weights import total_norm
+
+log = logging.getLogger(__name__)
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_LOSS_SCALE = 2.0**14
+_STEPS_TO_DOUBLE_SCALE = 1000
+
+
+@dataclass
+class Result:
+    loss: float
+    weight: float
+    metrics: dict[str, float]
+    gradients: list[Tensor | None]  # of the mean loss, one for each trained tensor
+    norm: float
+
+
+class Engine(Protocol):
+    def compute(self, batch: Any, samples: int, seed: int) -> Result:
+        """The gradient at the model's present weights. It is finite, or this raises."""
+
+
+class TorchEngine:
+    def __init__(
+        self, job: Job, model: nn.Module, parameters: Sequence[Tensor], device: torch.device, settings: Settings
+    ) -> None:
+        self._job, self._model, self._parameters, self._device = job, model, parameters, device
+        self._autocast = _AUTOCAST.get(settings.precision)
+        self._micro_batch = settings.micro_batch or job.batch_size
+        self._is_scaled = self._autocast == torch.float16 or any(p.dtype == torch.float16 for p in parameters)
+        self._loss_scale = _FIRST_LOSS_SCALE if self._is_scaled else 1.0  # small gradients vanish in fp16
+        self._steps_at_scale = 0
+        if not model.training:  # one that is already training may hold parts in eval mode on purpose
+            model.train()
+        if self._micro_batch < job.batch_size:
+            self._warn_of_batch_norm()
+
+    def compute(self, batch: Any, samples: int, seed: int) -> Result:
+        """An overflow in fp16 or a lack of memory costs a second try, never the batch."""
+        while True:
+            seed_everything(seed, self._device)
+            try:
+                result = self._attempt(batch, samples)
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error) or min(self._micro_batch, samples) == 1:
+                    raise
+                self._micro_batch = math.ceil(min(self._micro_batch, samples) / 2)
+                log.warning("out of memory: computing %d samples at once from now on", self._micro_batch)
+                self._warn_of_batch_norm()
+                continue
+            finally:
+                for parameter in self._parameters:
+                    parameter.grad = None
+            if not math.isfinite(result.loss):
+                raise FloatingPointError(f"the loss is {result.loss}")
+            if math.isfinite(result.norm):
+                self._steps_at_scale += 1
+                if self._is_scaled and self._steps_at_scale % _STEPS_TO_DOUBLE_SCALE == 0:
+                    self._loss_scale *= 2
+                return result
+            if self._loss_scale <= 1:
+                self._loss_scale = _FIRST_LOSS_SCALE if self._is_scaled else 1.0
+                raise FloatingPointError("the gradient is not finite")
+            self._loss_scale, self._steps_at_scale = self._loss_scale / 2, 0
+
+    def _attempt(self, batch: Any, samples: int) -> Result:
+        loss = weight = 0.0
+        metrics: dict[str, float] = defaultdict(float)
+        unit = None  # the first part's weight, so that an undivided batch needs no scaling at all
+        for start in range(0, samples, self._micro_batch):
+            size = min(self._micro_batch, samples - start)
+            part = batch if size == samples else slice_batch(batch, samples, start, start + size)
+            prepared = prepare(self._job, part, self._device, training=True)
+            with torch.enable_grad(), torch.autocast(self._device.type, self._autocast, self._autocast is not None):
+                scored = score(self._job, self._model, prepared, size)
+                if not scored.weight:
+                    continue
+                unit = unit or scored.weight
+                (scored.loss * (self._loss_scale * scored.weight / unit)).backward()
+            weight += scored.weight
+            loss += scored.loss.item() * scored.weight
+            for name, value in scored.metrics.items():
+                metrics[name] += value * scored.weight
+        if unit is None:
+            return Result(0.0, 0.0, {}, [None] * len(self._parameters), 0.0)
+        gradients = [_scaled(parameter.grad, unit / weight / self._loss_scale) for parameter in self._parameters]
+        norm = total_norm([gradient for gradient in gradients if gradient is not None])
+        return Result(loss / weight, weight, {name: total / weight for name, total in metrics.items()}, gradients, norm)
+
+    def _warn_of_batch_norm(self) -> None:
+        if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self._model.modules()):
+            log.warning("BatchNorm now sees %d samples at once, which changes the result", self._micro_batch)
+
+
+def slice_batch(batch: Any, samples: int, start: int, stop: int) -> Any:
+    """Cut every tensor, array and list of plain values that has one row for each sample."""
+
+    def is_column(node: Any) -> bool:
+        return (
+            isinstance(node, list | tuple) and len(node) == samples and isinstance(node[0], str | bytes | int | float)
+        )
+
+    def cut(leaf: Any) -> Any:
+        nonlocal was_cut
+        if is_column(leaf) or tuple(getattr(leaf, "shape", ())[:1]) == (samples,):
+            was_cut = True
+            return leaf[start:stop]
+        return leaf
+
+    was_cut = False
+    part = map_leaves(batch, cut, is_column)
+    if was_cut:
+        return part
+    if isinstance(batch, list | tuple) and len(batch) == samples:
+        return batch[start:stop]
+    raise ValueError(f"cannot divide this batch: nothing in it has one row for each of its {samples} samples")
+
+
+def _scaled(gradient: Tensor | None, factor: float) -> Tensor | None:
+    if gradient is None:
+        return None
+    return gradient.float() if factor == 1 else gradient.float() * factor
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    wordings = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or any(
+        w in str(error).lower() for w in wordings
+    )

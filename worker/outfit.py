@@ -1,0 +1,70 @@
+"""What a worker builds for one run, once the server has said which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from gradwire.core.datasets import Data, data_difference
+from gradwire.core.errors import UsageError
+from gradwire.core.job import Job
+from gradwire.core.job_file import JobSource
+from gradwire.core.layout import Layout, first_difference
+from gradwire.core.settings import Settings
+from gradwire.core.text import printable
+from gradwire.core.weights import build_model
+from gradwire.protocol.messages import Offer
+from gradwire.worker.engine import Engine, TorchEngine
+from gradwire.worker.replica import Replica
+from gradwire.worker.samples import SampleCache, Samples
+
+EngineMaker = Callable[[Job, nn.Module, Replica, torch.device, Settings, Offer], Engine]
+_THERE = "on the server"
+
+
+@dataclass(frozen=True)
+class Outfit:
+    offer: Offer
+    replica: Replica
+    engine: Engine
+    samples: Samples
+
+
+def make_torch_engine(
+    job: Job, model: nn.Module, replica: Replica, device: torch.device, settings: Settings, offer: Offer
+) -> Engine:
+    return TorchEngine(job, model, replica.weights.parameters, device, settings)
+
+
+def build_outfit(
+    source: JobSource, offer: Offer, settings: Settings, device: torch.device, make_engine: EngineMaker
+) -> Outfit:
+    is_other_file = source.digest and offer.job_digest and source.digest != offer.job_digest
+    file_problem = f"the job file {source.path} differs from the server's ({printable(offer.job_name)})"
+    try:
+        job = source.build(offer.args)
+    except UsageError as error:
+        raise UsageError(f"{file_problem}: {error}") if is_other_file else error from None
+    model = build_model(job, offer.seed).to(device)
+    layout = Layout(model)
+    if difference := first_difference(layout.entries, offer.layout, _THERE):
+        also = f"; {file_problem}" if is_other_file else ""
+        raise UsageError(f"this worker's model differs from the server's: {printable(difference)}{also}")
+    if is_other_file and not settings.ignore_job_hash:
+        raise UsageError(f"{file_problem}; copy it again, or join with --ignore-job-hash")
+    replica = Replica(job, model, layout, device)
+    own_copy = _verified_copy(job, offer) if settings.local_data else None
+    samples = Samples(SampleCache(settings.cache, offer.data.length or 0), own_copy, offer.seed)
+    return Outfit(offer, replica, make_engine(job, model, replica, device, settings, offer), samples)
+
+
+def _verified_copy(job: Job, offer: Offer) -> Data:
+    data = Data(job, "train", offer.seed)
+    if data.is_stream:
+        raise UsageError("--local-data needs a dataset that can be read by index, and train() is iterable")
+    if difference := data_difference(data.fingerprint(job.batch_size, like=offer.data), offer.data, _THERE):
+        raise UsageError(f"--local-data: this worker's dataset is not the server's: {difference}")
+    return data

@@ -1,0 +1,177 @@
+"""The worker: it finds the server, is admitted, and keeps a session going until the run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Callable
+
+from gradwire.compression.registry import parse_codec
+from gradwire.core.address import Address
+from gradwire.core.devices import pick_device
+from gradwire.core.errors import GradwireError, PeerError, UsageError
+from gradwire.core.job_file import JobSource, open_job
+from gradwire.core.settings import Settings
+from gradwire.core.text import format_duration, printable
+from gradwire.protocol import limits, messages
+from gradwire.protocol.dialer import Dialer
+from gradwire.protocol.link import Broken, Closed, Opened, Received
+from gradwire.protocol.tokens import Token
+from gradwire.worker.outfit import EngineMaker, Outfit, build_outfit, make_torch_engine
+from gradwire.worker.session import BatchDone, Session
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.25
+_FIRST_NOTICE_SECONDS = 1.0
+_NOTICE_SECONDS = 60.0
+_GOODBYE_SECONDS = 10.0
+_MAX_BAD_MESSAGES = 3
+
+
+class Worker:
+    def __init__(
+        self,
+        source: JobSource,
+        settings: Settings,
+        on_batch: Callable[[BatchDone], object] | None = None,
+        make_engine: EngineMaker = make_torch_engine,
+    ) -> None:
+        self.name = settings.name or socket.gethostname()[: limits.MAX_NAME_LENGTH] or "worker"
+        if len(self.name) > limits.MAX_NAME_LENGTH:
+            raise UsageError(f"--name may have at most {limits.MAX_NAME_LENGTH} characters")
+        self._source, self._settings, self._on_batch, self._make_engine = source, settings, on_batch, make_engine
+        self._address = Address.parse(settings.server)
+        self._token = Token.read(settings.token) if settings.token else None
+        self._codec = parse_codec(settings.up) if settings.up else None
+        self._device = pick_device(settings.device)
+        self._id = secrets.token_hex(8)
+        self._outfit: Outfit | None = None
+        self._session: Session | None = None
+        self._peer: int | None = None
+        self._alone_since = self._next_notice = 0.0
+        self._bad_messages = 0
+        self._is_stopping = False
+
+    def stop(self) -> None:
+        """Push what there is and leave. Safe from any thread and from a signal handler."""
+        self._is_stopping = True
+
+    def run(self) -> None:
+        with contextlib.closing(Dialer(self._address, self._settings.timeout, self._token)) as link:
+            self._link = link
+            link.start()
+            self._begin_waiting()
+            while not self._is_stopping:
+                event = link.next_event(0)
+                try:
+                    if event is None and not (self._session and self._session.work()):
+                        event = self._wait()
+                    self._handle(event)
+                except PeerError as error:
+                    self._distrust(error)
+            self._say_goodbye()
+
+    def _wait(self) -> object | None:
+        if self._session is None:
+            self._tell_of_waiting()
+        is_training = self._session and self._session.batches
+        with (
+            self._session.meter.timing("waiting_seconds") if self._session and is_training else contextlib.nullcontext()
+        ):
+            return self._link.next_event(_IDLE_SECONDS)
+
+    def _handle(self, event: object) -> None:
+        match event:
+            case Received() if event.peer == self._peer:
+                self._on_message(event.peer, event.message, event.body)
+            case Opened():
+                self._peer = event.peer
+                self._link.send(event.peer, messages.Knock())
+            case Closed():
+                if self._session:
+                    log.warning("lost the server at %s: %s", self._address, event.reason)
+                    self._begin_waiting()
+                self._link.obstacle = event.reason
+                self._session = self._peer = None
+            case Broken():
+                raise event.error
+
+    def _on_message(self, peer: int, message: messages.Message, body: memoryview) -> None:
+        match message:
+            case messages.Offer() if self._session is None:
+                self._apply_to_join(peer, message)
+            case messages.Welcome() if self._outfit:
+                log.info("joined the server at %s as %s, on %s", self._address, printable(message.name), self._device)
+                self._session = Session(self._outfit, self._link, peer, message, self._codec, self._on_batch)
+            case messages.Refusal():
+                raise GradwireError(f"the server refused this worker: {printable(message.reason, keep_lines=True)}")
+            case messages.End():
+                self._on_end(message)
+            case _ if self._session:
+                self._session.hear(message, body)
+
+    def _apply_to_join(self, peer: int, offer: messages.Offer) -> None:
+        if self._outfit is None or self._outfit.offer != offer:
+            self._outfit = None  # frees the last run's model first
+            if self._source.path and offer.job_digest not in ("", self._source.digest):
+                self._source = open_job(self._source.path)  # it may have been brought up to date since
+            self._outfit = build_outfit(self._source, offer, self._settings, self._device, self._make_engine)
+        replica = self._outfit.replica
+        largest = limits.payload_limit(max(replica.layout.pull_bytes(with_frozen=True), limits.MAX_BATCH_BYTES))
+        self._link.raise_limit(peer, largest)
+        model = (replica.layout.fingerprint, replica.frozen_digest, replica.version, replica.checksum)
+        self._link.send(peer, messages.Join(self._id, self.name, *model, self._outfit.samples.has_own_copy))
+
+    def _on_end(self, end: messages.End) -> None:
+        reason = printable(end.reason, keep_lines=True)
+        if self._session:
+            log.info("the run has %s; this worker computed %d batches", printable(end.status), self._session.batches)
+        self._say_goodbye(with_push=False)
+        if self._settings.stay:
+            self._begin_waiting()
+        elif end.status == "failed":
+            raise GradwireError(f"the run failed on the server: {reason}")
+        else:
+            self.stop()
+
+    def _say_goodbye(self, with_push: bool = True) -> None:
+        session, peer = self._session, self._peer
+        self._session = None
+        if session is None or peer is None:
+            return
+        if with_push:
+            session.push()
+        session.report()
+        self._link.send(peer, messages.Goodbye())
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        while self._peer == peer and time.monotonic() < deadline:
+            if isinstance(event := self._link.next_event(_IDLE_SECONDS), Closed):
+                self._handle(event)
+
+    def _distrust(self, error: PeerError) -> None:
+        self._bad_messages += 1
+        if self._bad_messages >= _MAX_BAD_MESSAGES:
+            raise GradwireError(f"the server at {self._address} keeps sending what cannot be used: {error}") from None
+        log.warning("dropping the connection: %s", printable(str(error)))
+        if self._peer is not None:
+            self._link.drop(self._peer, str(error))
+        self._session = self._peer = None
+        self._begin_waiting()
+
+    def _begin_waiting(self) -> None:
+        self._alone_since = time.monotonic()
+        self._next_notice = self._alone_since + _FIRST_NOTICE_SECONDS
+
+    def _tell_of_waiting(self) -> None:
+        now, limit = time.monotonic(), self._settings.give_up_after
+        if self._peer is not None:
+            return
+        if limit and now - self._alone_since > limit:
+            raise GradwireError(f"no server at {self._address} for {format_duration(limit)}: {self._link.obstacle}")
+        if now >= self._next_notice:
+            self._next_notice = now + _NOTICE_SECONDS
+            log.info("waiting for a server at %s: %s", self._address, self._link.obstacle)
