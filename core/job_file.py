@@ -18,13 +18,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradwire import jobs
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job import Job
 from gradwire.core.text import suggestion
 
 BUILT_IN = ("text", "fashion")
-_JOBS_FOLDER = Path(jobs.__file__).resolve().parent
+_JOBS_FOLDER = Path(__file__).resolve().parents[1] / "jobs"
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *(str(_JOBS_FOLDER.with_name(name)) for name in ("core", "server", "worker", "launch", "api", "cli")),

@@ -89,15 +89,15 @@ def _in_model_precision(model: nn.Module, inputs: Any) -> Any:
 
 
 def _call_with_fields(model: nn.Module, batch: Mapping[str, Any]) -> Any:
-    names, takes_any = _forward_parameters(type(getattr(model, "_orig_mod", model)))
+    names, takes_any = _forward_parameters(type(getattr(model, "_orig_mod", model)).forward)
     if "input_ids" in batch and names and "input_ids" not in names:
         return model(batch["input_ids"], **{name: batch[name] for name in names[1:] if name in batch})
     return model(**{name: value for name, value in batch.items() if takes_any or name in names})
 
 
 @functools.cache
-def _forward_parameters(model_class: Any) -> tuple[tuple[str, ...], bool]:
-    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+def _forward_parameters(forward: Any) -> tuple[tuple[str, ...], bool]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
 

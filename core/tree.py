@@ -15,7 +15,7 @@ from torch import Tensor
 MAX_DEPTH = 32
 
 
-class _Node(msgspec.Struct, array_like=True, frozen=True):
+class _Node(msgspec.Struct, array_like=True):
     pass
 
 

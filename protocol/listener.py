@@ -37,7 +37,7 @@ class Listener(Link):
                 raise GradwireError(
                     f"port {address.port} is in use on {address.host}; name another with --bind"
                 ) from None
-            raise UsageError(f"cannot listen on {address}: {zmq.strerror(error.errno)}") from None
+            raise UsageError(f"cannot listen on {address}: {error.strerror}") from None
         port = self._router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         self.address = Address(address.host, int(port))
 

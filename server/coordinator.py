@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gradwire.core.errors import GradwireError, PeerError
-from gradwire.core.plan import Plan
 from gradwire.core.settings import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import messages
@@ -26,8 +24,6 @@ from gradwire.server.progress import Progress
 from gradwire.server.rounds import Round
 from gradwire.server.screening import Screen
 from gradwire.server.update_log import UpdateLog
-
-Planner = Callable[[Settings, Measurements, Plan | None], tuple[Plan, str]]
 
 SURVEY_SECONDS = 0.25
 FLUSH_SECONDS = 5.0
@@ -53,7 +49,6 @@ class Coordinator:
         identity: Identity,
         caching: Caching | None = None,
         state: dict[str, Any] | None = None,
-        planner: Planner = make_plan,
     ) -> None:
         self.master, self.progress = master, progress
         self.ledger, self.crew = Ledger(), Crew()
@@ -67,7 +62,7 @@ class Coordinator:
             progress.elapsed = state["elapsed"]
             self.ledger.load_state_dict(state["ledger"])
             master.load_state_dict(state["master"])
-        self._settings, self._identity, self._planner = settings, identity, planner
+        self._settings, self._identity = settings, identity
         self._actions: list[Action] = []
         self._log = UpdateLog(self.rounds, master.view_checksum)
         self._downlink = Downlink(master, self._log, self.crew, self._actions)
@@ -79,7 +74,7 @@ class Coordinator:
         self._to_fill: dict[int, Member] = {}
         self._now = self._surveyed_at = self._published_at = 0.0
         self._stopping: tuple[str, float] | None = None  # the outcome, and when to give up on the last pushes
-        self.plan, self.plan_reason = planner(settings, self._measure(), None)
+        self.plan, self.plan_reason = make_plan(settings, self._measure(), None)
 
     # What the caller asks
 
@@ -414,7 +409,7 @@ class Coordinator:
 
     def _open_round(self) -> None:
         self.crew.refresh()
-        plan, reason = self._planner(self._settings, self._measure(), self.plan)
+        plan, reason = make_plan(self._settings, self._measure(), self.plan)
         if str(plan) != str(self.plan) or not self.rounds:
             self.plan_reason = reason
             self._emit("plan", plan=str(plan), reason=reason)

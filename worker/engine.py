@@ -115,6 +115,8 @@ class TorchEngine:
 def slice_batch(batch: Any, samples: int, start: int, stop: int) -> Any:
     """Cut every tensor, array and list of plain values that has one row for each sample."""
 
+    was_cut = False
+
     def is_column(node: Any) -> bool:
         return (
             isinstance(node, list | tuple) and len(node) == samples and isinstance(node[0], str | bytes | int | float)
@@ -127,7 +129,6 @@ def slice_batch(batch: Any, samples: int, start: int, stop: int) -> Any:
             return leaf[start:stop]
         return leaf
 
-    was_cut = False
     part = map_leaves(batch, cut, is_column)
     if was_cut:
         return part

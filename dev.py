@@ -1,0 +1,82 @@
+"""Set up `.venv` in this checkout, then run the demo, the tests or the checks. Needs only Python.
+
+python dev.py demo | test [PYTEST ARGUMENTS] | check | install [EXTRA,...]
+"""
+
+import configparser
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
+CPU_TORCH = "torch==2.13.0+cpu"
+PYTORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
+TEST_EXTRAS = "dev"
+
+
+def python(*arguments: str, quietly: bool = False, environment: dict[str, str] | None = None) -> int:
+    output = subprocess.DEVNULL if quietly else None
+    command = [str(SCRIPTS / "python"), *arguments]
+    return subprocess.call(command, cwd=ROOT, stdout=output, stderr=output, env=os.environ | (environment or {}))
+
+
+def pip_install(*arguments: str, quietly: bool = False) -> bool:
+    return python("-m", "pip", "install", "--quiet", *arguments, quietly=quietly) == 0
+
+
+def install(extras: str = "") -> None:
+    stamp = VENV / f"installed-{hashlib.sha256((ROOT / 'setup.cfg').read_bytes() + extras.encode()).hexdigest()[:16]}"
+    if stamp.exists():
+        return
+    print(f"Installing into {VENV}; this takes a few minutes the first time.", flush=True)
+    if not (SCRIPTS / ("pip.exe" if os.name == "nt" else "pip")).exists():
+        venv.create(VENV, with_pip=True)
+    # On Linux the usual torch brings several GB of CUDA, which is of no use without an NVIDIA GPU.
+    wants_cpu_build = sys.platform == "linux" and not shutil.which("nvidia-smi")
+    if wants_cpu_build and python("-m", "pip", "show", "torch", quietly=True) != 0:
+        _ = pip_install(CPU_TORCH, quietly=True) or pip_install("torch", "--index-url", PYTORCH_CPU_BUILDS)
+    if not pip_install("--editable", f".[{extras}]" if extras else "."):
+        sys.exit("the installation failed")
+    stamp.touch()
+
+
+def check() -> int:
+    """mypy and import-linter cannot see through `package_dir`, so they get a copy laid out as installed."""
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    with tempfile.TemporaryDirectory() as tree:
+        for line in config["options"]["package_dir"].strip().splitlines():
+            package, folder = (part.strip() for part in line.split("="))
+            shutil.copytree(ROOT / folder, Path(tree, *package.split(".")), dirs_exist_ok=True)
+        lint_imports = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(no_cache=True))"
+        results = [
+            python("-m", "ruff", "check", "."),
+            python("-m", "ruff", "format", "--check", "."),
+            python("-m", "mypy", "--package", "gradwire", environment={"MYPYPATH": tree}),
+            python("-c", lint_imports, environment={"PYTHONPATH": tree}),
+        ]
+    return int(any(results))
+
+
+def main() -> int:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("gradwire needs Python 3.10 or newer")
+    task, *arguments = sys.argv[1:] or [""]
+    if task in ("demo", "install"):
+        install("".join(arguments) if task == "install" else "")
+        return python("-m", "gradwire", "demo", *arguments) if task == "demo" else 0
+    if task in ("test", "check"):
+        install(TEST_EXTRAS)
+        return python("-m", "pytest", "-n", "2", *arguments) if task == "test" else check()
+    sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

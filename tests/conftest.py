@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from harness import Shell
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """No test touches the checkout, the user's config folder or their token."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.delenv("GRADWIRE_TOKEN", raising=False)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with Shell(tmp_path) as started:
+        yield started

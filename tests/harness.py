@@ -1,0 +1,172 @@
+"""Ways to run gradwire in a test: as threads of this process (quick), or as real processes."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import psutil
+import torch
+
+from gradwire.core.address import Address
+from gradwire.core.job_file import open_job
+from gradwire.core.settings import Settings, read_settings
+from gradwire.server.preparation import Preparation, with_remembered
+from gradwire.server.run_folder import RunFolder
+from gradwire.server.server import Server
+from gradwire.worker.worker import Worker
+
+TOY_JOB = str(Path(__file__).with_name("toy_job.py"))
+EXACT = {"mode": "sync", "up": "none", "down": "none"}
+MODES = ("sync", "async", "local")
+PATIENCE = 120
+
+
+def wait_until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def in_thread(function, *arguments, **keywords):
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments, **keywords))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def read_events(folder, kind=None):
+    path = Path(folder) / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    events = [json.loads(line) for line in lines if line.endswith("\n")]
+    return [event for event in events if kind in (None, event["event"])]
+
+
+def read_summary(folder):
+    return json.loads((Path(folder) / "summary.json").read_text())
+
+
+def read_model(folder, name="model.pt"):
+    return torch.load(Path(folder) / name, weights_only=True)
+
+
+class Cluster:
+    """A real server and real workers on loopback, as threads. They share torch's generator."""
+
+    def __init__(self, job, **settings):
+        self.source = open_job(job)
+        self.events = []
+        self.workers = []
+        given = read_settings("serve", {"bind": "127.0.0.1:0", **settings})
+        self._folder = RunFolder(given.get("out"), self.source.name, given.get("resume", False))
+        try:
+            chosen = with_remembered(self._folder, given)
+            self.server = Server(Preparation(self.source, chosen, self._folder), Address.parse(chosen["bind"]))
+        except BaseException:
+            self._folder.release()
+            raise
+        self.folder = self._folder.path
+        self._serving = in_thread(self.server.run, [self.events.append])
+
+    def add_worker(self, job=None, **settings):
+        given = {"server": str(self.server.address), "name": f"w{len(self.workers)}", "device": "cpu", **settings}
+        worker = Worker(open_job(job) if job else self.source, Settings(**read_settings("work", given)))
+        worker.outcome = in_thread(worker.run)
+        self.workers.append(worker)
+        return worker
+
+    def seen(self, kind, **fields):
+        return [e for e in list(self.events) if e["event"] == kind and all(e.get(k) == v for k, v in fields.items())]
+
+    def finish(self):
+        return self._serving.result(PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.server.stop()
+        for worker in self.workers:
+            worker.stop()
+        for future in (self._serving, *(worker.outcome for worker in self.workers)):
+            future.exception(PATIENCE)
+        self._folder.release()
+
+
+def train(job, workers=2, worker_settings=None, **settings):
+    """Train to the end in threads, and return the summary."""
+    with Cluster(job, min_workers=workers, **settings) as cluster:
+        for _ in range(workers):
+            cluster.add_worker(**(worker_settings or {}))
+        summary = cluster.finish()
+        for worker in cluster.workers:
+            worker.outcome.result(PATIENCE)
+    return summary
+
+
+class Command:
+    def __init__(self, words, log, **options):
+        self._log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None, repr(text))
+        assert text in self.output, self.output
+
+    def finish(self, code=0):
+        assert self.process.wait(PATIENCE) == code, self.output
+        return self.output
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+class Shell(contextlib.AbstractContextManager):
+    """Starts real `gradwire` commands, and ends those that a test leaves."""
+
+    def __init__(self, folder):
+        self._folder, self._started = folder, []
+
+    def start(self, *words, **options):
+        log = self._folder / f"command-{len(self._started)}.log"
+        self._started.append(Command([sys.executable, "-m", "gradwire", *map(str, words)], log, **options))
+        return self._started[-1]
+
+    def __exit__(self, *_):
+        for command in self._started:
+            if command.process.poll() is None:
+                for process in (*command.children(), command.process):
+                    with contextlib.suppress(psutil.Error, OSError):
+                        process.kill()
+            command.process.wait()
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

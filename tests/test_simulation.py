@@ -1,0 +1,261 @@
+"""The coordinator and real worker sessions under random schedules, with no socket and no clock.
+
+The model has one weight for each sample, and a batch's gradient marks its samples.
+So the server's weights themselves say how often each sample was applied.
+"""
+
+import copy
+import heapq
+import itertools
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import torch
+from torch import nn
+
+import gradwire
+from gradwire.core.datasets import Data
+from gradwire.core.layout import Layout
+from gradwire.core.settings import Settings
+from gradwire.core.weights import Weights
+from gradwire.protocol import messages
+from gradwire.server.actions import Drop, Emit, Send
+from gradwire.server.coordinator import Coordinator, Identity
+from gradwire.server.feeder import Feeder
+from gradwire.server.master import Master
+from gradwire.server.progress import Progress
+from gradwire.worker import replica
+from gradwire.worker.engine import Result
+from gradwire.worker.session import Session
+
+SCHEDULES_PER_CASE = 500
+MISHAPS = ("join", "death", "cut", "freeze", "jam", "crash")
+CPU = torch.device("cpu")
+
+
+class Adder:
+    """In place of an optimizer."""
+
+    is_adaptive, base_rates = True, (1.0,)
+
+    def __init__(self, job, model, weights):
+        self.flat = weights.flat
+
+    def step(self, gradients, *_):
+        self.flat += gradients[0]
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class CountingMaster(Master):
+    """Sums what the real one averages."""
+
+    def add(self, contribution):
+        contribution.delta.add_to(self._sum, contribution.weight if self.takes_means else 1)
+
+    def step(self, plan, rate_factor):
+        self.true += self._sum.round()
+        self._sum.zero_()
+
+
+class World:
+    def __init__(self, seed, mode, tally):
+        self.random, self.tally = random.Random(seed), tally
+        pick = self.random
+        self.samples, self.epochs = pick.randint(1, 40), pick.randint(1, 2)
+        self.job = gradwire.Job(model=self.model, train=lambda: range(self.samples), batch_size=pick.randint(2, 4))
+        options = {
+            "sync": {"round_batches": pick.choice([None, 1, 3])},
+            "async": {"staleness": pick.choice([None, 0, 2])},
+            "local": {"local_steps": pick.randint(1, 4)},
+        }[mode]
+        self.settings = Settings(mode=mode, up="none", down="none", timeout=2.0, seed=seed, **options)
+        self.now, self.queue, self.ids = 1.0, [], itertools.count(1)
+        self.workers, self.peers = [], {}
+        self.checkpoint = None
+        self.start_server()
+
+    def model(self):
+        return nn.ParameterList([torch.zeros(self.samples)])
+
+    def later(self, time, function, *arguments):
+        heapq.heappush(self.queue, (time, next(self.ids), function, arguments))
+
+    def start_server(self):
+        layout = Layout(self.model())
+        weights = Weights(layout, CPU, shared=False)
+        master = CountingMaster(layout, weights, Adder(None, None, weights))
+        master.takes_means = self.settings.mode != "local"
+        progress = Progress(self.epochs, None, lambda before, after: 1.0)
+        identity = Identity(f"server-{next(self.ids)}", layout.frozen_digest())
+        self.core = Coordinator(self.settings, master, progress, identity, state=copy.deepcopy(self.checkpoint))
+        start = self.core.ledger.restart_point
+        self.feeder = Feeder(self.job, Data(self.job, "train", 0), self.settings.seed, self.epochs, start)
+        for worker in list(self.peers.values()):
+            worker.connect()
+
+    def run(self):
+        pick = self.random
+        for _ in range(pick.randint(1, 3)):
+            SimulatedWorker(self)
+        for _ in range(pick.randint(0, 8)):
+            self.later(1 + pick.expovariate(1.5), self.mishap)
+        self.tick()
+        while not self.core.outcome:
+            assert self.now < 2000, "the run does not end"
+            self.now, _, function, arguments = heapq.heappop(self.queue)
+            function(*arguments)
+        return self.core.master.true.tolist()
+
+    def tick(self):
+        if not any(worker.alive for worker in self.workers):
+            SimulatedWorker(self)
+        if self.random.random() < 0.3:
+            self.checkpoint = copy.deepcopy(self.core.state_dict())
+        self.advance()
+        self.later(self.now + 0.2, self.tick)
+
+    def mishap(self):
+        worker, kind = self.random.choice(self.workers), self.random.choice(MISHAPS)
+        self.tally[kind] += 1
+        if kind == "join":
+            SimulatedWorker(self)
+        elif kind == "crash":
+            self.start_server()
+        elif kind == "jam":
+            worker.last_arrival["up", messages.Lane.MODEL] = self.now + self.random.uniform(0.5, 8)
+        elif kind == "freeze":
+            worker.busy_until = self.now + self.random.uniform(0.5, 8)
+        else:
+            worker.alive &= kind == "cut"
+            self.later(self.now + self.random.uniform(0, 1), self.at_server, self.core, worker.peer, None, None)
+            worker.connect()
+
+    def at_server(self, core, peer, message, body):
+        if core is not self.core:
+            return
+        if message is None:
+            core.leave(peer, "lost")
+        elif isinstance(message, messages.Join):
+            core.join(peer, message) if peer in self.peers else None
+        else:
+            core.hear(peer, message, body, self.now)
+        self.advance()
+
+    def advance(self):
+        core = self.core
+        while core.wants_tickets:
+            core.supply(*self.feeder.take())
+        core.advance(self.now)
+        for action in core.take_actions():
+            if isinstance(action, Emit):
+                self.tally[action.event.get("state") or action.event["event"], action.event.get("accepted")] += 1
+            elif isinstance(action, Send) and action.peer in self.peers:
+                self.peers[action.peer].carry("down", action.message, action.body)
+            else:
+                assert isinstance(action, Send | Drop)
+        held = sum(len(member.leased) + len(member.computed) for member in core.crew.members.values())
+        assert core.ledger.out == held + len(core._round.tickets)
+
+
+class SimulatedWorker:
+    """Stands in for a session's link, engine and samples."""
+
+    def __init__(self, world):
+        self.world, self.id = world, f"worker-{next(world.ids)}"
+        self.pace, self.delay = world.random.choice([0.03, 0.05, 0.4]), world.random.choice([0.001, 0.02, 0.3])
+        self.alive, self.busy_until, self.peer = True, 0.0, None
+        model = world.model()
+        self.replica = replica.Replica(world.job, model, Layout(model), CPU)
+        world.workers.append(self)
+        self.connect()
+
+    def connect(self):
+        world, held = self.world, self.replica
+        world.peers.pop(self.peer, None)
+        self.peer, self.session, self.inbox, self.last_arrival = next(world.ids), None, [], {}
+        if self.alive:
+            world.peers[self.peer] = self
+            model = (held.layout.fingerprint, held.frozen_digest, held.version, held.checksum)
+            self.carry("up", messages.Join(self.id, "worker", *model, has_data=True), ())
+
+    def carry(self, direction, message, body):
+        """Late by a random time, and in order only within a lane."""
+        world, lane = self.world, (direction, message.lane)
+        arrival = max(world.now + world.random.expovariate(1 / self.delay), self.last_arrival.get(lane, 0))
+        self.last_arrival[lane], body = arrival, memoryview(b"".join(body))
+        if direction == "down":
+            world.later(arrival, self.arrive, self.peer, message, body)
+            return
+        world.later(arrival, world.at_server, world.core, self.peer, message, body)
+        if isinstance(message, messages.Push) and world.random.random() < 0.2:
+            world.tally["duplicate"] += 1
+            world.later(arrival + world.random.uniform(0, 0.5), world.at_server, world.core, self.peer, message, body)
+
+    def arrive(self, peer, message, body):
+        if peer != self.peer:
+            return
+        if isinstance(message, messages.Pull) and self.session is None and not self.inbox:
+            self.world.later(self.world.now + self.delay, self.arrive, peer, message, body)  # it follows the Welcome
+            return
+        if isinstance(message, messages.Update | messages.Pull):
+            self.carry("up", messages.Arrived(message.version, isinstance(message, messages.Pull)), ())
+        self.inbox.append((message, body))
+        self.turn()
+
+    def turn(self):
+        world = self.world
+        if world.now < self.busy_until:
+            world.later(self.busy_until, self.turn)
+            return
+        while self.inbox:
+            message, body = self.inbox.pop(0)
+            if isinstance(message, messages.Welcome):
+                outfit = SimpleNamespace(replica=self.replica, engine=self, samples=self, offer=SimpleNamespace(seed=0))
+                self.session = Session(outfit, self, self.peer, message, None, None)
+            else:
+                self.session.hear(message, body)
+        if self.session and self.session.work():
+            world.later(max(world.now, self.busy_until), self.turn)
+
+    def traffic(self, peer):
+        return None
+
+    def send(self, peer, message, body=(), lazily=False):
+        assert not isinstance(message, messages.Diverged | messages.Failed), message
+        if isinstance(message, messages.Computed):
+            message = msgspec.structs.replace(message, seconds=self.pace)
+        if not isinstance(message, messages.Report):
+            self.carry("up", message, body)
+
+    def batch(self, lease, body):
+        return lease.indices, False
+
+    def compute(self, indices, samples, seed):
+        self.busy_until = self.world.now + self.pace
+        marks = torch.zeros(self.world.samples)
+        marks[indices] = 1
+        return Result(0.0, 1.0, {}, [marks], 1.0)
+
+
+@pytest.mark.parametrize("first_seed", [0, SCHEDULES_PER_CASE])
+@pytest.mark.parametrize("mode", ["sync", "async", "local"])
+def test_each_sample_counts_once_and_the_run_ends(mode, first_seed, monkeypatch):
+    monkeypatch.setattr(replica, "Stepper", Adder)
+    tally = Counter()
+    for seed in range(first_seed, first_seed + SCHEDULES_PER_CASE):
+        world = World(seed, mode, tally)
+        try:
+            assert world.run() == [world.epochs] * world.samples
+            assert world.core.ledger.samples == world.epochs * world.samples
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    for fault in (*MISHAPS, "duplicate", ("stalled", None), ("push", False)):
+        assert tally[fault] >= 5, f"{fault} hardly ever happened"
