@@ -130,6 +130,15 @@ class Settings:
         "fail after this long without a server (default: never)")
     stay: bool = _setting(False, values.switch, WORK, "", "wait for the next run when one ends")
 
+    on: str = _setting("local", values.choice("local", "ray"), RUN, "WHERE",
+        "where workers run: local or ray", remembered=False)
+    address: str | None = _setting(None, values.text, RUN, "ADDRESS",
+        "the Ray cluster to use (default: a running one, or a new one on this machine)", remembered=False)
+    worker_cpus: float = _setting(1.0, values.number(0), RUN, "N", "CPUs that each worker asks Ray for")
+    worker_gpus: float = _setting(0.0, values.number(0), RUN, "N", "GPUs that each worker asks Ray for")
+    link: str | None = _setting(None, values.link, RUN, "LINK",
+        "try a network on this machine: 20mbit, 50mbit/10mbit (down/up) or 20mbit,50ms (round trip)", remembered=False)
+
     log: str = _setting("normal", values.choice("quiet", "normal", "verbose"), ALL, "LEVEL",
         "quiet, normal or verbose", remembered=False)
     # fmt: on

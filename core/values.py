@@ -11,8 +11,9 @@ from gradwire.core.address import Address
 from gradwire.core.text import suggestion
 
 Reader = Callable[[Any], Any]
-_QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z/]*)\s*")
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)\s*")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BIT_RATES = {"kbit": 1e3 / 8, "mbit": 1e6 / 8, "gbit": 1e9 / 8}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -61,6 +62,22 @@ def duration(value: Any) -> float:
 
 def size(value: Any) -> int:
     return int(quantity(value, _BYTES, "a size such as 500MB or 2GB"))
+
+
+def link_figures(value: Any) -> tuple[float, float, float]:
+    """Bytes a second down and up, and the round trip in seconds."""
+    example = "a link such as 20mbit, 50mbit/10mbit or 20mbit,50ms"
+    rates, _, delay = str(value).partition(",")
+    down, _, up = rates.partition("/")
+    figures = quantity(down, _BIT_RATES, example), quantity(up or down, _BIT_RATES, example)
+    if not all(figures):
+        raise ValueError(f"expected {example}")
+    return (*figures, quantity(delay or "0ms", {"ms": 0.001, "s": 1}, example))
+
+
+def link(value: Any) -> str:
+    link_figures(value)
+    return str(value)
 
 
 def moment(value: Any) -> str:

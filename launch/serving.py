@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from gradwire.core.address import Address
-from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.errors import UsageError
 from gradwire.core.job_file import JobSource
 from gradwire.core.records import Snapshot
-from gradwire.core.settings import DECLARED, WORKER, Settings
-from gradwire.launch.commands import from_this_machine, join_command, resume_command
+from gradwire.core.settings import Settings
+from gradwire.launch.commands import join_command, resume_command
 from gradwire.launch.interrupts import stop_with_parent, stopping_on_signal
-from gradwire.launch.pool import LocalPool
+from gradwire.launch.placement import default_address, placed_workers
 from gradwire.launch.threads import cpu_threads
 from gradwire.monitor.terminal import Terminal, announce
 from gradwire.server.keys import token_path
@@ -25,9 +25,6 @@ from gradwire.server.run_folder import RunFolder, read_summary
 from gradwire.server.server import Server
 
 log = logging.getLogger(__name__)
-
-_ANY_LOOPBACK_PORT = "127.0.0.1:0"
-_PASSED_TO_WORKERS = {name for name, it in DECLARED.items() if it.commands == WORKER} | {"device", "threads", "timeout"}
 
 
 def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +46,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
             return summary
         stack.enter_context(cpu_threads(settings.threads))
         is_open_to_others = command == "serve" or "bind" in chosen
-        address = Address.parse(settings.bind if is_open_to_others else _ANY_LOOPBACK_PORT)
+        address = Address.parse(settings.bind) if is_open_to_others else stack.enter_context(default_address(settings))
         server = Server(Preparation(source, chosen, folder), address)
         stack.callback(server.close)
         stack.enter_context(stopping_on_signal(server.stop))
@@ -60,7 +57,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
         try:
             with contextlib.ExitStack() as running:
                 if command == "run":
-                    running.callback(_start_workers(server, source, chosen, is_open_to_others))
+                    running.enter_context(placed_workers(server, source, chosen, is_open_to_others))
                 running.enter_context(terminal.following(lambda: server.snapshot))
                 return server.run([announce])
         finally:
@@ -87,27 +84,6 @@ def _invite(terminal: Terminal, server: Server, source: JobSource, folder: RunFo
     elif not server.address.is_loopback():
         log.warning("--insecure: anyone who can reach %s can read the data and change the model", server.address)
     terminal.say(f"Listening on {server.address}. Join with:\n  {join_command(source.argument, server.address, token)}")
-
-
-def _start_workers(
-    server: Server, source: JobSource, chosen: Mapping[str, Any], others_may_join: bool
-) -> Callable[[], None]:
-    """Returns what ends them."""
-    settings = Settings(**chosen)
-    shared = {name: value for name, value in chosen.items() if name in _PASSED_TO_WORKERS}
-    shared |= {"server": str(from_this_machine(server.address)), "log": "quiet"}
-    if server.keys:
-        shared["token"] = server.keys.token.text()
-    lost: list[GradwireError] = []
-
-    def on_lost(error: GradwireError) -> None:
-        lost.append(error)
-        needed = (settings.min_workers or 1) if server.snapshot.status == "starting" else 1
-        if isinstance(error, UsageError) or (settings.workers - len(lost) < needed and not others_may_join):
-            server.fail(error)
-
-    workers = [{**shared, "name": f"worker-{number}"} for number in range(1, settings.workers + 1)]
-    return LocalPool(source.argument, workers, settings.restarts, on_lost).close
 
 
 def _sign_off(terminal: Terminal, snapshot: Snapshot, settings: Settings, resume: str, folder: RunFolder) -> None:

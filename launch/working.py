@@ -10,14 +10,15 @@ from gradwire.core.settings import Settings
 from gradwire.launch.interrupts import stop_with_parent, stopping_on_signal
 from gradwire.launch.threads import cpu_threads
 from gradwire.monitor.terminal import Terminal
+from gradwire.worker.outfit import EngineMaker, make_torch_engine
 from gradwire.worker.worker import Worker
 
 _ORPHAN_SECONDS = 5.0
 
 
-def work(source: JobSource, chosen: Mapping[str, Any]) -> None:
+def work(source: JobSource, chosen: Mapping[str, Any], make_engine: EngineMaker = make_torch_engine) -> None:
     settings = Settings(**chosen)
-    worker = Worker(source, settings)
+    worker = Worker(source, settings, make_engine=make_engine)
     stop_with_parent(worker.stop, _ORPHAN_SECONDS)
     with Terminal(settings.log), cpu_threads(settings.threads), stopping_on_signal(worker.stop):
         worker.run()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Result:
     metrics: dict[str, float]
     gradients: list[Tensor | None]  # of the mean loss, one for each trained tensor
     norm: float
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
 
 
 class Engine(Protocol):
@@ -84,28 +87,34 @@ class TorchEngine:
             self._loss_scale, self._steps_at_scale = self._loss_scale / 2, 0
 
     def _attempt(self, batch: Any, samples: int) -> Result:
-        loss = weight = 0.0
+        loss = weight = forward_seconds = 0.0
+        began = time.perf_counter()
         metrics: dict[str, float] = defaultdict(float)
         unit = None  # the first part's weight, so that an undivided batch needs no scaling at all
         for start in range(0, samples, self._micro_batch):
             size = min(self._micro_batch, samples - start)
             part = batch if size == samples else slice_batch(batch, samples, start, start + size)
+            forward_seconds -= time.perf_counter()
             prepared = prepare(self._job, part, self._device, training=True)
             with torch.enable_grad(), torch.autocast(self._device.type, self._autocast, self._autocast is not None):
                 scored = score(self._job, self._model, prepared, size)
-                if not scored.weight:
-                    continue
-                unit = unit or scored.weight
-                (scored.loss * (self._loss_scale * scored.weight / unit)).backward()
+            part_loss = scored.loss.item()  # it waits for the device, so the times below are true
+            forward_seconds += time.perf_counter()
+            if not scored.weight:
+                continue
+            unit = unit or scored.weight
+            scored.loss.backward(torch.full_like(scored.loss, self._loss_scale * scored.weight / unit))
             weight += scored.weight
-            loss += scored.loss.item() * scored.weight
+            loss += part_loss * scored.weight
             for name, value in scored.metrics.items():
                 metrics[name] += value * scored.weight
         if unit is None:
             return Result(0.0, 0.0, {}, [None] * len(self._parameters), 0.0)
         gradients = [_scaled(parameter.grad, unit / weight / self._loss_scale) for parameter in self._parameters]
         norm = total_norm([gradient for gradient in gradients if gradient is not None])
-        return Result(loss / weight, weight, {name: total / weight for name, total in metrics.items()}, gradients, norm)
+        means = {name: total / weight for name, total in metrics.items()}
+        backward_seconds = time.perf_counter() - began - forward_seconds
+        return Result(loss / weight, weight, means, gradients, norm, forward_seconds, backward_seconds)
 
     def _warn_of_batch_norm(self) -> None:
         if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self._model.modules()):

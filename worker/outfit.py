@@ -28,6 +28,9 @@ _THERE = "on the server"
 @dataclass(frozen=True)
 class Outfit:
     offer: Offer
+    job: Job
+    model: nn.Module
+    device: torch.device
     replica: Replica
     engine: Engine
     samples: Samples
@@ -58,7 +61,9 @@ def build_outfit(
     replica = Replica(job, model, layout, device)
     own_copy = _verified_copy(job, offer) if settings.local_data else None
     samples = Samples(SampleCache(settings.cache, offer.data.length or 0), own_copy, offer.seed)
-    return Outfit(offer, replica, make_engine(job, model, replica, device, settings, offer), samples)
+    return Outfit(
+        offer, job, model, device, replica, make_engine(job, model, replica, device, settings, offer), samples
+    )
 
 
 def _verified_copy(job: Job, offer: Offer) -> Data:
