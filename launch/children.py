@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping
+from typing import IO, Any
 
 from gradwire.core.config import TOKEN_VARIABLE
 from gradwire.core.settings import as_flags
 from gradwire.launch.interrupts import CHILD_VARIABLE
 
 MISTAKE_EXIT_CODE = 2
+TORCHRUN_VARIABLE = "TORCHELASTIC_RUN_ID"  # unlike RANK, which Slurm scripts and Kubernetes set too
+_NOT_INHERITED = (TOKEN_VARIABLE, TORCHRUN_VARIABLE)
+
+OnLine = Callable[[int, str], None]  # a log level and a line of output
 
 
 def start_child(command: str, job: str, chosen: Mapping[str, Any], capture: bool = False) -> subprocess.Popen[bytes]:
     """The token goes in the environment, which other users cannot read. The child ends when its input closes."""
-    environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     environment |= {CHILD_VARIABLE: "1", **({TOKEN_VARIABLE: chosen["token"]} if chosen.get("token") else {})}
     if capture:
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
@@ -41,6 +47,25 @@ def ask_to_stop(child: subprocess.Popen[bytes]) -> None:
     if child.stdin:
         with contextlib.suppress(OSError):
             child.stdin.close()
+
+
+def relay_until_exit(child: subprocess.Popen[bytes], on_line: OnLine) -> int:
+    """The exit code of a child whose output is captured. What it writes to standard error counts as a warning."""
+
+    def relay(pipe: IO[bytes], level: int) -> None:
+        with pipe:
+            for raw in pipe:
+                on_line(level, raw.decode(errors="replace").rstrip())
+
+    pipes = ((child.stdout, logging.INFO), (child.stderr, logging.WARNING))
+    relays = [threading.Thread(target=relay, args=pipe, daemon=True) for pipe in pipes]
+    for thread in relays:
+        thread.start()
+    code = child.wait()
+    ask_to_stop(child)
+    for thread in relays:
+        thread.join(1.0)  # a process that the job started may keep the pipe open
+    return code
 
 
 def describe_exit(code: int) -> str:

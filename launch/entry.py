@@ -12,7 +12,9 @@ from gradwire.core.job import Job
 from gradwire.core.job_file import JobSource, open_job
 from gradwire.launch import serving, working
 from gradwire.launch.interrupts import is_child
+from gradwire.launch.placement import scheduler
 from gradwire.launch.supervisor import supervise
+from gradwire.launch.torchrun import is_one_of_several_ranks, work_as_rank
 from gradwire.server.run_folder import choose_folder, read_summary
 
 JobLike = Job | str | PathLike[str]
@@ -23,7 +25,8 @@ def serve(command: str, job: JobLike, given: Mapping[str, Any]) -> dict[str, Any
     chosen = gather_settings(command, given)
     source = open_job(job)
     if not _is_supervised(source, chosen):
-        return serving.serve(command, source, chosen)
+        with scheduler(source, chosen, given.get("config")):
+            return serving.serve(command, source, chosen)
     folder = choose_folder(chosen.get("out"), source.name, chosen.get("resume", False))
     supervise(command, source.argument, chosen | {"out": str(folder)})
     if (summary := read_summary(folder)) is None:
@@ -34,7 +37,12 @@ def serve(command: str, job: JobLike, given: Mapping[str, Any]) -> dict[str, Any
 def work(job: JobLike, given: Mapping[str, Any]) -> None:
     chosen = gather_settings("work", given)
     source = open_job(job)
-    supervise("work", source.argument, chosen) if _is_supervised(source, chosen) else working.work(source, chosen)
+    if is_one_of_several_ranks():
+        work_as_rank(source, chosen)
+    elif _is_supervised(source, chosen):
+        supervise("work", source.argument, chosen)
+    else:
+        working.work(source, chosen)
 
 
 def _is_supervised(source: JobSource, chosen: Mapping[str, Any]) -> bool:

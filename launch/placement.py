@@ -1,8 +1,10 @@
-"""Where the workers of `run` go, and what they are told."""
+"""Where the workers of `run` go, and what they are told. Ray is an extra, so it is imported only when asked for."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,17 +14,39 @@ from gradwire.core.job_file import JobSource
 from gradwire.core.settings import DECLARED, WORKER, Settings
 from gradwire.core.values import link_figures
 from gradwire.launch.commands import from_this_machine
-from gradwire.launch.pool import LocalPool
+from gradwire.launch.local_workers import LocalWorker, sharing_this_machine
+from gradwire.launch.pool import Pool
 from gradwire.launch.shaper import Shaper
+from gradwire.launch.shipping import runtime_environment, shipped_argument
 from gradwire.server.server import Server
 
 _PASSED_ON = {name for name, it in DECLARED.items() if it.commands == WORKER} | {"device", "threads", "timeout"}
+_ONLY_ON_RAY = ("address", "worker_cpus", "worker_gpus")
+_RESTARTS_ON_RAY = 5  # shared clusters take nodes away as a matter of course
+
+
+@contextlib.contextmanager
+def scheduler(source: JobSource, chosen: Mapping[str, Any], config: str | None) -> Iterator[None]:
+    """Connects to whatever places the workers. The other functions here need it open."""
+    if chosen.get("on") != "ray":
+        for name in (name for name in _ONLY_ON_RAY if name in chosen):
+            hint = "; the server's own address is --bind" if name == "address" else ""
+            raise UsageError(f"{DECLARED[name].flag} applies to --on ray{hint}")
+        yield
+        return
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError("--on ray needs Ray: pip install 'gradwire[ray]'")
+    from gradwire.launch import ray_cluster
+
+    may_hold_token = [str(name) for name in (chosen.get("token"), config) if name]
+    with ray_cluster.connected(chosen.get("address"), runtime_environment(source, may_hold_token)):
+        yield
 
 
 @contextlib.contextmanager
 def default_address(settings: Settings) -> Iterator[Address]:
     """Where `run` listens when --bind is not given."""
-    yield Address("127.0.0.1", 0)
+    yield Address(_host_for_other_nodes(settings) or "127.0.0.1", 0)
 
 
 @contextlib.contextmanager
@@ -39,11 +63,41 @@ def placed_workers(
             server.fail(error)
 
     with contextlib.ExitStack() as stack:
-        address = from_this_machine(server.address)
+        address = _address_to_dial(server.address, settings)
         if settings.link:
             address = stack.enter_context(contextlib.closing(Shaper(address, *link_figures(settings.link)))).address
         shared = {name: value for name, value in chosen.items() if name in _PASSED_ON}
         shared |= {"server": str(address), "log": "quiet", "token": server.keys.token.text() if server.keys else None}
         workers = [{**shared, "name": f"worker-{number}"} for number in range(1, settings.workers + 1)]
-        stack.callback(LocalPool(source.argument, workers, settings.restarts, on_lost).close)
+        if settings.on == "ray":
+            from gradwire.launch.ray_workers import RayWorker
+
+            on_ray = functools.partial(RayWorker, shipped_argument(source), settings)
+            pool = Pool(on_ray, workers, chosen.get("restarts", _RESTARTS_ON_RAY), on_lost)
+        else:
+            here = functools.partial(LocalWorker, source.argument)
+            pool = Pool(here, sharing_this_machine(workers), settings.restarts, on_lost)
+        stack.callback(pool.close)
         yield
+
+
+def _address_to_dial(bound: Address, settings: Settings) -> Address:
+    host = _host_for_other_nodes(settings)
+    if host is None:
+        return from_this_machine(bound)
+    if bound.is_loopback():
+        raise UsageError(f"the other nodes of the Ray cluster cannot reach {bound}: drop --bind, or bind to {host}")
+    return Address(host, bound.port) if bound.is_wildcard else bound
+
+
+def _host_for_other_nodes(settings: Settings) -> str | None:
+    """None if all workers will be on this machine. Raises if they cannot be placed at all."""
+    if settings.on != "ray":
+        return None
+    from gradwire.launch import ray_cluster
+
+    ray_cluster.check_resources(settings)
+    host = ray_cluster.host_for_other_nodes()
+    if host and settings.link:
+        raise UsageError("--link imitates a network on this machine, and the Ray cluster has nodes on others")
+    return host

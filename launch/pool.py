@@ -1,103 +1,98 @@
-"""The worker processes that `run` starts on this machine."""
+"""Keeping the workers of `run` going, wherever they are placed."""
 
 from __future__ import annotations
 
 import logging
-import os
-import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import IO, Any
-
-import psutil
-import torch
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.launch.children import MISTAKE_EXIT_CODE, ask_to_stop, describe_exit, start_child
+from gradwire.launch.children import MISTAKE_EXIT_CODE, OnLine, describe_exit
 
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 8.0
 
 
-class LocalPool:
+@dataclass(frozen=True)
+class Exit:
+    code: int | None  # None if the worker was lost without one
+    description: str
+
+    @classmethod
+    def with_code(cls, code: int) -> Exit:
+        return cls(code, describe_exit(code))
+
+
+class StartedWorker(Protocol):
+    def follow(self, on_line: OnLine) -> Exit:
+        """Pass on its output until it ends."""
+
+    def ask_to_stop(self) -> None: ...
+
+    def end_within(self, seconds: float) -> None:
+        """Wait so long for it to end, then use force."""
+
+
+class Pool:
     """`on_lost` hears of each worker that has ended for good, and why."""
 
     def __init__(
-        self, job: str, workers: list[dict[str, Any]], restarts: int, on_lost: Callable[[GradwireError], None]
+        self,
+        start: Callable[[Mapping[str, Any]], StartedWorker],
+        workers: Sequence[Mapping[str, Any]],
+        restarts: int,
+        on_lost: Callable[[GradwireError], None],
     ) -> None:
-        self._job, self._restarts, self._on_lost = job, restarts, on_lost
+        self._start, self._restarts, self._on_lost = start, restarts, on_lost
         self._lock = threading.Lock()
         self._is_closing = False
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
-        threads = max(1, _usable_cores() // len(workers))
-        self._keepers = [
-            threading.Thread(target=self._keep, args=({"threads": threads} | chosen | _device(chosen, index),))
-            for index, chosen in enumerate(workers)
-        ]
+        self._started: dict[str, StartedWorker] = {}
+        self._keepers = [threading.Thread(target=self._keep, args=(chosen,), daemon=True) for chosen in workers]
         for keeper in self._keepers:
-            keeper.daemon = True
             keeper.start()
 
     def close(self) -> None:
         with self._lock:
             self._is_closing = True
-        for child in self._children.values():
-            ask_to_stop(child)
+        for worker in self._started.values():
+            worker.ask_to_stop()
         deadline = time.monotonic() + _EXIT_SECONDS
-        for child in self._children.values():
-            try:
-                child.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                child.kill()
+        for worker in self._started.values():
+            worker.end_within(max(0.0, deadline - time.monotonic()))
         for keeper in self._keepers:
-            keeper.join()
+            keeper.join(_EXIT_SECONDS)  # a node that has vanished sends no word of its worker's end
 
-    def _keep(self, chosen: dict[str, Any]) -> None:
+    def _keep(self, chosen: Mapping[str, Any]) -> None:
         name = chosen["name"]
         for restarts_left in range(self._restarts, -1, -1):
             with self._lock:
                 if self._is_closing:
                     return
-                child = self._children[name] = start_child("work", self._job, chosen, capture=True)
-            code, last_words = self._relay_until_exit(name, child)
+                try:
+                    worker = self._started[name] = self._start(chosen)
+                except Exception as error:  # or the server would wait for this worker for ever
+                    self._on_lost(GradwireError(f"{name} could not be started: {error}"))
+                    return
+            ended, last_words = _follow(name, worker)
             if self._is_closing:
                 return
-            if code in (0, MISTAKE_EXIT_CODE) or not restarts_left:
-                error_type = UsageError if code == MISTAKE_EXIT_CODE else GradwireError
-                self._on_lost(error_type(f"{name} {describe_exit(code)}{': ' * bool(last_words)}{last_words}"))
+            if ended.code in (0, MISTAKE_EXIT_CODE) or not restarts_left:
+                error_type = UsageError if ended.code == MISTAKE_EXIT_CODE else GradwireError
+                self._on_lost(error_type(f"{name} {ended.description}{': ' * bool(last_words)}{last_words}"))
                 return
-            log.warning("%s %s; starting it again", name, describe_exit(code))
-
-    def _relay_until_exit(self, name: str, child: subprocess.Popen[bytes]) -> tuple[int, str]:
-        last_error_line = ""
-
-        def relay(pipe: IO[bytes], level: int) -> None:
-            nonlocal last_error_line
-            with pipe:
-                for raw in pipe:
-                    line = raw.decode(errors="replace").rstrip()
-                    last_error_line = line if level == logging.WARNING and line else last_error_line
-                    log.log(level, "%s: %s", name, line)
-
-        pipes = ((child.stdout, logging.INFO), (child.stderr, logging.WARNING))
-        relays = [threading.Thread(target=relay, args=pipe, daemon=True) for pipe in pipes]
-        for thread in relays:
-            thread.start()
-        code = child.wait()
-        ask_to_stop(child)
-        for thread in relays:
-            thread.join(1.0)  # a process that the job started may keep the pipe open
-        return code, last_error_line.removeprefix("gradwire: ")
+            log.warning("%s %s; starting it again", name, ended.description)
 
 
-def _usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+def _follow(name: str, worker: StartedWorker) -> tuple[Exit, str]:
+    last_error_line = ""
 
+    def on_line(level: int, line: str) -> None:
+        nonlocal last_error_line
+        last_error_line = line if level == logging.WARNING and line else last_error_line
+        log.log(level, "%s: %s", name, line)
 
-def _device(chosen: Mapping[str, Any], index: int) -> dict[str, str]:
-    if chosen.get("device", "auto") in ("auto", "cuda") and torch.cuda.is_available():
-        return {"device": f"cuda:{index % torch.cuda.device_count()}"}
-    return {}
+    return worker.follow(on_line), last_error_line.removeprefix("gradwire: ")
