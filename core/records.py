@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]  # the bounds also keep out NaN
 Event = dict[str, Any]  # one line of metrics.jsonl; "event" names its kind
+Points = list[tuple[float, float]]  # (samples trained on, value)
+
+MAX_METRICS = 256
+_LARGEST = 1e38  # so that squares and sums stay finite
+_BETTER_WHEN_LOWER = ("loss", "err", "perplexity", "ppl", "mse", "mae", "wer", "cer")
 
 
 class Figures(msgspec.Struct, omit_defaults=True):
@@ -23,16 +30,85 @@ class Figures(msgspec.Struct, omit_defaults=True):
     sent_bytes: Amount = 0.0
     received_bytes: Amount = 0.0
     receive_rate: Amount = 0.0  # bytes a second; a level, not an amount
+    forward_seconds: Amount = 0.0  # these three are parts of compute_seconds
+    backward_seconds: Amount = 0.0
+    optimizer_seconds: Amount = 0.0
+    data_waiting_seconds: Amount = 0.0  # the part of waiting_seconds in which it had no batch
 
 
-class WorkerSnapshot(msgspec.Struct):
-    name: str
-    state: str = "joining"  # joining, training, stalled or left
+class Memory(msgspec.Struct, frozen=True):
+    process_bytes: Amount = 0.0
+    gpu_allocated_bytes: Amount | None = None
+    gpu_reserved_bytes: Amount | None = None
+    gpu_utilisation: Amount | None = None  # from 0 to 1
+
+
+class Series(msgspec.Struct, frozen=True):
+    """What is remembered of a stream of values. `smoothed` and `variance` cover about one window."""
+
+    count: int = 0
+    first: float = 0.0
+    last: float = 0.0
+    lowest: float = 0.0
+    highest: float = 0.0
+    smoothed: float = 0.0
+    variance: float = 0.0
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.variance)
+
+    def plus(self, value: float, window: float) -> Series:
+        value = bounded(value)
+        if not self.count:
+            return Series(1, value, value, value, value, value)
+        share, gap = max(2 / (window + 1), 1 / (self.count + 1)), value - self.smoothed
+        extremes = min(self.lowest, value), max(self.highest, value)
+        variance = (1 - share) * (self.variance + share * gap * gap)
+        return Series(self.count + 1, self.first, value, *extremes, self.smoothed + share * gap, variance)
+
+
+class Gradient(msgspec.Struct, frozen=True):
+    """One batch's gradient, of one parameter or of them all."""
+
+    norm: float
+    mean: float
+    deviation: float
+    minimum: float
+    maximum: float
+    parameter_norm: float
+
+
+class Rates(msgspec.Struct, frozen=True):
+    """Each is per second, over about one window. Those of time are therefore shares of it."""
+
+    batches: float = 0.0
+    samples: float = 0.0
+    tokens: float = 0.0
+    bytes_up: float = 0.0
+    bytes_down: float = 0.0
+    compute: float = 0.0
+    codecs: float = 0.0
+    waiting: float = 0.0
+    data_waiting: float = 0.0
+
+
+class Work(msgspec.Struct, kw_only=True):
+    """What is known alike of one worker and of the whole run."""
+
     batches: int = 0  # applied to the model
     samples: int = 0
-    loss: float | None = None  # smoothed
+    steps: int = 0  # batches computed, whether applied yet or not
+    tokens: float = 0.0  # 0 unless the loss counts something other than samples
+    loss: float | None = None  # smoothed; the run's is the mean over the workers that are present
+    losses: Series = Series()
+    metrics: dict[str, float] = {}  # in training, smoothed
+    best_metrics: dict[str, float] = {}
+    gradient_norms: Series = Series()
+    gradient: Gradient | None = None
     pushes: int = 0
     pushes_refused: int = 0
+    staleness: Series = Series()
     model_bytes_up: int = 0
     model_bytes_down: int = 0
     pull_bytes: int = 0
@@ -41,10 +117,23 @@ class WorkerSnapshot(msgspec.Struct):
     raw_bytes: float = 0.0
     compressed_bytes: float = 0.0
     compute_seconds: float = 0.0
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
+    optimizer_seconds: float = 0.0
     encode_seconds: float = 0.0
     decode_seconds: float = 0.0
     network_seconds: float = 0.0
     waiting_seconds: float = 0.0
+    data_waiting_seconds: float = 0.0
+    rates: Rates = Rates()
+    memory: Memory = Memory()  # the run's is the server's
+
+
+class WorkerSnapshot(Work):
+    name: str
+    state: str = "joining"  # joining, training, stalled or left
+    shard: int | None = None
+    view_agrees: bool = False  # its checksum of the whole view is the server's
 
 
 class Validation(msgspec.Struct):
@@ -54,21 +143,56 @@ class Validation(msgspec.Struct):
     metrics: dict[str, float]
 
 
-class Snapshot(msgspec.Struct):
+class Epoch(msgspec.Struct, frozen=True):
+    epoch: int
+    training: dict[str, float]  # the means of the loss and of each metric
+    validation: dict[str, float]
+
+
+class Improvement(msgspec.Struct, frozen=True):
+    """The first validation loss less the best, paired batch by batch, and its 95% interval."""
+
+    difference: float
+    low: float
+    high: float
+
+
+class Finding(msgspec.Struct, frozen=True):
+    kind: str
+    text: str
+    worker: str | None = None
+    parameter: str | None = None
+    count: int = 1
+    seconds: float = 0.0  # of training, when it was last seen
+
+
+class Snapshot(Work):
     job: str
     weights: int  # trained ones
     status: str = "starting"  # then running, and at last completed, stopped or failed
+    stop_reason: str | None = None  # why it stopped early
     waiting_for: str = ""
     plan: str = ""
     progress: float = 0.0
     epochs: float = 0.0
     rounds: int = 0
-    samples: int = 0
     train_seconds: float = 0.0
-    loss: float | None = None  # smoothed, over the workers that are present
+    seconds_left: float | None = None
+    lr: float | None = None
+    shards_covered: float = 0.0
+    views_agreeing: float | None = None
     first_validation: Validation | None = None
     best_validation: Validation | None = None
     validation: Validation | None = None
+    best_validation_metrics: dict[str, float] = {}
+    improvement: Improvement | None = None
+    by_epoch: list[Epoch] = []
+    gradients: dict[str, Gradient] = {}  # by parameter
+    trend: Finding | None = None
+    verdict: Finding | None = None
+    bottleneck: Finding | None = None
+    findings: list[Finding] = []  # the latest first
+    history: dict[str, Points] = {}
     workers: dict[str, WorkerSnapshot] = {}
 
 
@@ -76,3 +200,32 @@ def compression_ratio(weights: int, workers: list[WorkerSnapshot]) -> float | No
     """Model bytes really sent, pulls aside, against a full fp32 copy each way for every batch."""
     sent = sum(worker.model_bytes_up + worker.model_bytes_down for worker in workers)
     return 2 * 4 * weights * sum(worker.batches for worker in workers) / sent if sent else None
+
+
+def compression_ratios(weights: int, work: Work) -> tuple[float | None, float | None]:
+    """The same, up and down."""
+    dense = 4 * weights * work.batches
+    up, down = (dense / sent if sent and dense else None for sent in (work.model_bytes_up, work.model_bytes_down))
+    return up, down
+
+
+def bounded(value: float) -> float:
+    return max(-_LARGEST, min(_LARGEST, value))
+
+
+def better(metric: str, one: float, other: float) -> float:
+    words = metric.partition("/")[0].lower().replace("-", "_").split("_")
+    return min(one, other) if any(word.startswith(_BETTER_WHEN_LOWER) for word in words) else max(one, other)
+
+
+def weighted_metrics(returned: Mapping[Any, Any], weight: float) -> dict[str, tuple[float, float]]:
+    """What a job's metrics() returned, as (mean, weight). A dict of groups becomes names such as accuracy/cats."""
+    flat: dict[str, tuple[float, float]] = {}
+    for name, value in returned.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}/{group}": pair for group, pair in weighted_metrics(value, weight).items()}
+            continue
+        mean, own_weight = map(float, value if isinstance(value, tuple) else (value, weight))
+        if math.isfinite(mean) and 0 < own_weight < 1e30:
+            flat[str(name)] = (bounded(mean), own_weight)
+    return flat

@@ -21,6 +21,10 @@ _count_or_zero = values.number(0, whole=True)
 _positive = values.number(0, inclusive=False)
 
 
+def _web_address(value: Any) -> str:
+    return values.address(f"127.0.0.1:{value}" if str(value).strip().isdigit() else value)
+
+
 @dataclass(frozen=True)
 class Declaration:
     name: str
@@ -139,6 +143,15 @@ class Settings:
     link: str | None = _setting(None, values.link, RUN, "LINK",
         "try a network on this machine: 20mbit, 50mbit/10mbit (down/up) or 20mbit,50ms (round trip)", remembered=False)
 
+    early_stop: int | None = _setting(None, _count, SERVER, "N",
+        "stop when N validations in a row do not beat the best; with no validation data, when the loss levels off")
+    report_every: float = _setting(0.5, values.duration, SERVER, "TIME", "time between a worker's reports")
+    window: int = _setting(50, _count, SERVER, "N", "batches that smoothed figures and rates cover")
+    plain: bool = _setting(False, values.switch, SERVER, "", "print lines in place of the dashboard", remembered=False)
+    web: str | None = _setting(None, _web_address, SERVER, "PORT",
+        "serve the report, refreshing, on this loopback port, or on HOST:PORT", remembered=False)
+    tensorboard: bool = _setting(False, values.switch, SERVER, "", "write TensorBoard files into the run folder")
+    mlflow: str | None = _setting(None, values.text, SERVER, "FILE", "log to the MLflow store in this SQLite file")
     log: str = _setting("normal", values.choice("quiet", "normal", "verbose"), ALL, "LEVEL",
         "quiet, normal or verbose", remembered=False)
     # fmt: on

@@ -18,7 +18,8 @@ from gradwire.launch.commands import join_command, resume_command
 from gradwire.launch.interrupts import stop_with_parent, stopping_on_signal
 from gradwire.launch.placement import default_address, placed_workers
 from gradwire.launch.threads import cpu_threads
-from gradwire.monitor.terminal import Terminal, announce
+from gradwire.launch.views import Views
+from gradwire.monitor.terminal import Terminal
 from gradwire.server.keys import token_path
 from gradwire.server.preparation import Preparation, check_settings, with_remembered
 from gradwire.server.run_folder import RunFolder, read_summary
@@ -44,6 +45,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
             terminal.say(f"The run in {folder.path} is already complete. A larger --epochs or --max-time extends it.")
             terminal.show_result(msgspec.convert(summary, Snapshot))
             return summary
+        views = Views(settings, stack)
         stack.enter_context(cpu_threads(settings.threads))
         is_open_to_others = command == "serve" or "bind" in chosen
         address = Address.parse(settings.bind) if is_open_to_others else stack.enter_context(default_address(settings))
@@ -54,12 +56,15 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
         log.info("run folder: %s", folder.path)
         if is_open_to_others:
             _invite(terminal, server, source, folder)
+        else:
+            log.info("for its figures: gradwire status --server %s", server.address)
+        callbacks = views.attach(server, folder, terminal.say)
         try:
             with contextlib.ExitStack() as running:
                 if command == "run":
                     running.enter_context(placed_workers(server, source, chosen, is_open_to_others))
-                running.enter_context(terminal.following(lambda: server.snapshot))
-                return server.run([announce])
+                running.enter_context(terminal.following(lambda: server.snapshot, settings.plain))
+                return server.run(callbacks)
         finally:
             _sign_off(
                 terminal, server.snapshot, settings, resume_command(command, source.argument, folder.path), folder

@@ -4,16 +4,33 @@ from __future__ import annotations
 
 from rich import box
 from rich.table import Table
+from rich.text import Text
 
 from gradwire.core.records import Snapshot, Validation, compression_ratio
-from gradwire.core.text import format_bytes, format_duration
+from gradwire.core.text import format_bytes, format_duration, printable
+from gradwire.monitor.figures import assessments, describe_finding, number, overview, tables
 
 
 def progress_line(run: Snapshot) -> str:
     if run.status == "starting" or not any(worker.state == "training" for worker in run.workers.values()):
         return f"waiting for {run.waiting_for}" if run.waiting_for else "starting"
     loss = "" if run.loss is None else f"  loss {run.loss:.4f}"
-    return f"{run.progress:4.0%}  epoch {run.epochs:.2f}  round {run.rounds}  {run.samples} samples{loss}"
+    left = "" if run.seconds_left is None else f"  {format_duration(run.seconds_left)} left"
+    place = f"{run.progress:4.0%}  epoch {run.epochs:.2f}  round {run.rounds}  {run.samples} samples"
+    return f"{place}{loss}  {number(run.rates.samples)} samples/s{left}"
+
+
+def status_report(run: Snapshot) -> list[Table | str]:
+    waiting = f", waiting for {run.waiting_for}" if run.waiting_for else ""
+    parts: list[Table | str] = [f"{run.job}: {run.status}{waiting}"]
+    parts += [f"{subject}: {line}" for subject, line in overview(run).items()]
+    if rows := tables(run).get("Workers"):
+        shown = [[cell for cell, heading in zip(row, rows[0], strict=True) if heading != "metrics"] for row in rows]
+        table = _table(*(heading.removeprefix("gradient ") for heading in shown[0][1:]))
+        for row in shown[1:]:
+            table.add_row(*map(_plain, row))
+        parts += [table, _time_table(run)]
+    return [*parts, *_health(run)]
 
 
 def closing_report(run: Snapshot) -> list[Table | str]:
@@ -28,7 +45,20 @@ def closing_report(run: Snapshot) -> list[Table | str]:
             f"Model traffic: {format_bytes(sent)}, {change} bytes than fp32 both ways at every step "
             f"({format_bytes(sent * ratio)}), pulls aside."
         )
+    if run.stop_reason:
+        lines.append(f"Stopped early, because {run.stop_reason}.")
+    lines += _health(run)
     return [_traffic_table(run), _time_table(run), *lines] if workers else [*lines]
+
+
+def _health(run: Snapshot) -> list[str]:
+    current = assessments(run)
+    faults = [finding for finding in run.findings if all(finding.kind != now.kind for now in current)]
+    return [*(finding.text for finding in current), *map(describe_finding, faults)]
+
+
+def _plain(text: str) -> Text:
+    return Text(printable(text))
 
 
 def _scores(validation: Validation) -> str:
@@ -48,7 +78,7 @@ def _traffic_table(run: Snapshot) -> Table:
     for worker in run.workers.values():
         sizes = (worker.model_bytes_up, worker.model_bytes_down, worker.pull_bytes, worker.data_bytes)
         loss = "-" if worker.loss is None else f"{worker.loss:.4f}"
-        table.add_row(worker.name, str(worker.batches), loss, *map(format_bytes, sizes))
+        table.add_row(_plain(worker.name), str(worker.batches), loss, *map(format_bytes, sizes))
     return table
 
 
@@ -58,5 +88,5 @@ def _time_table(run: Snapshot) -> Table:
         codecs = worker.encode_seconds + worker.decode_seconds
         times = (worker.compute_seconds, codecs, worker.network_seconds, worker.waiting_seconds)
         sizes = (worker.raw_bytes, worker.compressed_bytes)
-        table.add_row(worker.name, *map(format_duration, times), *map(format_bytes, sizes))
+        table.add_row(_plain(worker.name), *map(format_duration, times), *map(format_bytes, sizes))
     return table

@@ -6,18 +6,24 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from rich.console import Console
+from rich.live import Live
+from rich.table import Table
 from rich.text import Text
 
 from gradwire.core.records import Event, Snapshot
 from gradwire.core.text import printable
-from gradwire.monitor.tables import closing_report, progress_line
+from gradwire.monitor.dashboard import dashboard
+from gradwire.monitor.tables import closing_report, progress_line, status_report
 
 log = logging.getLogger(__name__)
 
 _LEVELS = {"quiet": logging.WARNING, "normal": logging.INFO, "verbose": logging.DEBUG}
+_ADVICE = ("plateau", "straggler", "link", "data")
 _LINE_SECONDS = 3.0
+_FRAME_SECONDS = 1.0
 
 
 class Terminal(logging.Handler):
@@ -27,6 +33,7 @@ class Terminal(logging.Handler):
         super().__init__(_LEVELS[level])
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._errors = Console(highlight=False, markup=False, emoji=False, stderr=True)
+        self._is_live = False
 
     def __enter__(self) -> Terminal:
         logger = logging.getLogger("gradwire")
@@ -47,7 +54,9 @@ class Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         text = Text(printable(self.format(record), keep_lines=True), "yellow" if is_warning else "")
-        (self._errors if is_warning else self._console).print(text, soft_wrap=True)
+        # Only the dashboard's own console can print above it.
+        is_apart = is_warning and not (self._is_live and self._errors.is_terminal)
+        (self._errors if is_apart else self._console).print(text, soft_wrap=True)
 
     @property
     def is_interactive(self) -> bool:
@@ -56,8 +65,29 @@ class Terminal(logging.Handler):
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
+    def following(self, snapshot: Callable[[], Snapshot], plain: bool = False) -> AbstractContextManager[None]:
+        can_redraw = self.is_interactive and self._console.is_terminal and not self._console.is_dumb_terminal
+        is_live = can_redraw and not plain and self.level <= logging.INFO
+        return self._showing_dashboard(snapshot) if is_live else self._printing_lines(snapshot)
+
     @contextlib.contextmanager
-    def following(self, snapshot: Callable[[], Snapshot]) -> Iterator[None]:
+    def _showing_dashboard(self, snapshot: Callable[[], Snapshot]) -> Iterator[None]:
+        live = Live(
+            console=self._console,
+            get_renderable=lambda: dashboard(snapshot(), self._console),
+            refresh_per_second=1 / _FRAME_SECONDS,
+            transient=True,
+            redirect_stderr=self._errors.is_terminal,
+        )
+        with live:
+            self._is_live = True
+            try:
+                yield
+            finally:
+                self._is_live = False
+
+    @contextlib.contextmanager
+    def _printing_lines(self, snapshot: Callable[[], Snapshot]) -> Iterator[None]:
         done = threading.Event()
 
         def follow() -> None:
@@ -75,8 +105,14 @@ class Terminal(logging.Handler):
             thread.join()
 
     def show_result(self, snapshot: Snapshot) -> None:
-        for part in closing_report(snapshot):
-            self._console.print(part, soft_wrap=isinstance(part, str))
+        self._show(closing_report(snapshot))
+
+    def show_status(self, snapshot: Snapshot) -> None:
+        self._show(status_report(snapshot))
+
+    def _show(self, parts: list[Table | str]) -> None:
+        for part in parts:
+            self._console.print(printable(part), soft_wrap=True) if isinstance(part, str) else self._console.print(part)
 
 
 def announce(event: Event) -> None:
@@ -96,6 +132,8 @@ def announce(event: Event) -> None:
         case {"event": "failure"}:
             cause = event["reason"].strip().rpartition("\n")[2]
             log.warning("batch %d of epoch %d failed on %s: %s", event["batch"], event["epoch"], event["worker"], cause)
+        case {"event": "finding", "count": 1}:
+            log.log(logging.INFO if event["kind"] in _ADVICE else logging.WARNING, "%s", event["text"])
         case {"event": "skip"}:
             log.warning("skipped: %s", event["reason"])
         case {"event": "resync"}:

@@ -1,6 +1,7 @@
 """Every message. On the wire each is a length, a MessagePack header and a body of raw bytes.
 
 A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye.
+`status` sends Ask in place of Knock, and gets Status.
 Messages keep their order within a lane, and only there.
 """
 
@@ -18,7 +19,7 @@ from gradwire.core.datasets import Fingerprint
 from gradwire.core.errors import PeerError
 from gradwire.core.layout import Entry
 from gradwire.core.plan import Plan
-from gradwire.core.records import Amount, Figures
+from gradwire.core.records import MAX_METRICS, Amount, Figures, Memory
 from gradwire.core.tensors import Buffer
 from gradwire.protocol import limits
 
@@ -26,6 +27,8 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_LENGTH)]
+
+MAX_NORMS = 1024  # in one report
 
 
 class Lane(IntEnum):
@@ -159,6 +162,30 @@ class Failed(Message, frozen=True):
 
 class Report(Message, frozen=True):
     figures: Figures
+    memory: Memory | None = None
+    norms: Annotated[list[Amount], Meta(max_length=MAX_NORMS)] = []  # of each batch's gradient
+    gradients: bytes = b""  # of one batch: for each trained tensor, the fields of a Gradient as float32
+    metrics: Annotated[dict[Text, tuple[Finite, Amount]], Meta(max_length=MAX_METRICS)] = {}  # (mean, weight)
+    epoch: Count = 0  # of the batch that the metrics are from
+
+
+class Standing(Message, frozen=True):
+    """How the run is doing, and this worker in it. Each pair is the worker's figure, then the run's."""
+
+    report_seconds: Amount
+    progress: Amount
+    workers: Count
+    loss: tuple[Finite | None, Finite | None]
+    samples_per_second: tuple[Finite, Finite]
+    waiting: tuple[Finite, Finite]  # a share of the time
+
+
+class Ask(Message, frozen=True):
+    """Asks for the run's snapshot, once."""
+
+
+class Status(Message, frozen=True):
+    """The body is the snapshot."""
 
 
 class Push(Message, frozen=True):
@@ -192,8 +219,8 @@ class Goodbye(Message, frozen=True):
     lane = Lane.MODEL  # behind the last push
 
 
-FromWorker = Knock | Join | Arrived | Ready | Diverged | Computed | Failed | Report | Push | Goodbye
-FromServer = Offer | Welcome | Refusal | Pull | Update | Orders | Restart | Lease | Flush | End
+FromWorker = Knock | Ask | Join | Arrived | Ready | Diverged | Computed | Failed | Report | Push | Goodbye
+FromServer = Offer | Welcome | Refusal | Pull | Update | Orders | Restart | Lease | Flush | End | Standing | Status
 
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()

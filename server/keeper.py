@@ -53,7 +53,7 @@ class Keeper:
 
     def validate_now(self) -> None:
         master = self._coordinator.master
-        self._validate(master.true, master.buffers, self._coordinator.rounds, self._coordinator.ledger.samples)
+        self._validate(master.true, master.buffers, *self._place)
 
     def tend(self) -> None:
         """Start whatever is due. Only the copying happens on the caller's thread."""
@@ -63,9 +63,7 @@ class Keeper:
         if self._prepared.validator and _is_idle(self._validating) and _is_due(self._validated, position, gap, 1.0):
             self._validated = position
             weights = (coordinator.master.true.clone(), list(coordinator.master.buffers))
-            self._validating = self._in_background(
-                "validation failed", self._validate, *weights, coordinator.rounds, coordinator.ledger.samples
-            )
+            self._validating = self._in_background("validation failed", self._validate, *weights, *self._place)
         every = settings.milestone_every
         if _is_idle(self._writing) and _is_due(self._saved, position, settings.checkpoint_every, every):
             arguments = (map_tensors(self._state(), torch.clone), coordinator.rounds, self._is_milestone())
@@ -100,6 +98,10 @@ class Keeper:
     def _epochs(self) -> float:
         return self._coordinator.ledger.epochs_done
 
+    @property
+    def _place(self) -> tuple[int, int, float]:
+        return self._coordinator.rounds, self._coordinator.ledger.samples, self._epochs
+
     def _is_milestone(self) -> bool:
         return _has_passed(self._saved[2], self._epochs, self._settings.milestone_every)
 
@@ -123,7 +125,7 @@ class Keeper:
         self._layout.assign(self._layout.trained, self._layout.split(true))
         self._layout.assign(self._layout.buffers, buffers)
 
-    def _validate(self, true: Tensor, buffers: list[Tensor], rounds: int, samples: int) -> None:
+    def _validate(self, true: Tensor, buffers: list[Tensor], rounds: int, samples: int, epochs: float) -> None:
         prepared, began = self._prepared, time.monotonic()
         if prepared.validator is None:
             return
@@ -133,7 +135,8 @@ class Keeper:
             return
         self._validation_seconds = time.monotonic() - began
         best = prepared.manifest.best
-        self._post({"event": "validation", **msgspec.structs.asdict(result)})
+        figures = msgspec.structs.asdict(result)
+        self._post({"event": "validation", **figures, "epochs": epochs, "_parts": prepared.validator.parts})
         if math.isfinite(result.loss) and (best is None or result.loss < best.loss):
             prepared.folder.check_room(self._layout.pull_bytes(with_frozen=True), self._settings.max_disk, "best.pt")
             save_model(prepared.model, prepared.folder.path / "best.pt")

@@ -67,7 +67,7 @@ class _Listener:
                     return
                 try:
                     self._callback(dict(event))
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     self._complain(f"failed: {describe_exception(error)}", kind=type(error).__name__)
                 self._handled += 1
 

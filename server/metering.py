@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import msgspec
 
-from gradwire.core.records import Event, Figures
-from gradwire.protocol.messages import Lane
+from gradwire.core.layout import Entry
+from gradwire.core.records import Event, Figures, Snapshot
+from gradwire.core.text import printable
+from gradwire.protocol.messages import Lane, Report, Standing
 from gradwire.protocol.stream import Traffic
+from gradwire.server.gradients import gradient_event
 from gradwire.server.member import Member
+
+_STANDING_SECONDS = 3.0
 
 
 class Meter:
@@ -18,10 +26,31 @@ class Meter:
         self._traffic = traffic
         self._counted: dict[str, int] = {}
         self._pushes_counted = 0
+        self._told_at = -math.inf
 
     def update_link(self) -> None:
         link = self.member.link
         link.up_rate, link.round_trip = self._traffic.receive_rate, self._traffic.round_trip or 0.0
+
+    def events(self, report: Report, entries: Sequence[Entry]) -> list[Event]:
+        name, events = self.member.name, [self.event(report.figures)]
+        if report.memory:
+            events[0]["memory"] = msgspec.structs.asdict(report.memory)
+        if report.norms:
+            events.append(gradient_event(name, report, entries))
+        if report.metrics:
+            metrics = {printable(metric[:200]): list(pair) for metric, pair in report.metrics.items()}
+            events.append({"event": "metrics", "worker": name, "epoch": report.epoch, "metrics": metrics})
+        return events
+
+    def standing(self, run: Snapshot, report_seconds: float, now: float) -> Standing | None:
+        """What to tell the worker, if it is time to."""
+        if now - self._told_at < _STANDING_SECONDS:
+            return None
+        self._told_at, own = now, run.workers.get(self.member.name) or Snapshot(run.job, 0)
+        training = sum(worker.state == "training" for worker in run.workers.values())
+        pairs = (own.loss, run.loss), (own.rates.samples, run.rates.samples), (own.rates.waiting, run.rates.waiting)
+        return Standing(report_seconds, run.progress, training, *pairs)
 
     def event(self, figures: Figures) -> Event:
         """Amounts since the last event. Bytes are the server's own count, frame headers included."""

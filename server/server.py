@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import msgspec
+import psutil
 import torch
 
 from gradwire.core.address import Address
 from gradwire.core.errors import GradwireError
 from gradwire.core.files import write_json
 from gradwire.core.job_file import describe_exception, user_code
-from gradwire.core.records import Event, Figures, Snapshot
+from gradwire.core.records import Event, Figures, Memory, Snapshot
 from gradwire.core.schedule import rate_factor
 from gradwire.protocol import limits, messages
 from gradwire.protocol.link import Broken, Closed, Opened, Received
@@ -43,6 +45,7 @@ log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 3.0
 _EVENTS_PER_TURN = 512
+_DETAILED = ("gradient", "validation")
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,16 @@ class Server:
     def __init__(self, prepared: Preparation, address: Address) -> None:
         self._prepared, self._settings = prepared, prepared.settings
         self._coordinator = self._make_coordinator()
-        self._stats = Stats(prepared.source.name, prepared.layout.size)
+        start = self._coordinator.ledger.restart_point
+        self._feeder = Feeder(prepared.job, prepared.train, self._settings.seed, prepared.epochs, start)
+        self._stats = self._make_stats()
         if prepared.state:
             self._stats.load_state_dict(prepared.state["stats"])
             torch.set_rng_state(prepared.state["rng"])
             prepared.state = None  # its tensors are as large as several models
-        start = self._coordinator.ledger.restart_point
-        self._feeder = Feeder(prepared.job, prepared.train, self._settings.seed, prepared.epochs, start)
+        self._stop_reason: str | None = None
+        self._answered: set[int] = set()
+        self._process = psutil.Process()
         self._is_feeding = False
         self._peers: set[int] = set()
         self._meters: dict[int, Meter] = {}
@@ -110,6 +116,8 @@ class Server:
             while (event := self._link.next_event(0)) is not None:
                 if isinstance(event, dict):
                     self._record(event)
+            self._stats.assess(self._coordinator.progress.elapsed)
+            self._untold += self._stats.take_findings()
             self.snapshot = self._take_snapshot("failed" if failure else self._coordinator.outcome or "stopped")
             cause = str(failure) if failure else None
             summary = make_summary(self.snapshot, prepared, self._coordinator.ledger.skipped, cause)
@@ -138,6 +146,12 @@ class Server:
             prepared.state["coordinator"] if prepared.state else None,
         )
 
+    def _make_stats(self) -> Stats:
+        layout, settings = self._prepared.layout, self._settings
+        matrices = {entry.name: entry.size for entry in layout.trained if sum(n > 1 for n in entry.shape) > 1}
+        name = self._prepared.source.name
+        return Stats(name, layout.size, settings.window, self._feeder.shards, matrices, settings.early_stop)
+
     def _claim_folder(self) -> None:
         folder, manifest = self._prepared.folder, self._prepared.manifest
         folder.create()
@@ -163,7 +177,8 @@ class Server:
     def _serve(self, listeners: Listeners) -> None:
         coordinator, ledger = self._coordinator, self._coordinator.ledger
         place = {"round": coordinator.rounds, "samples": ledger.samples}
-        self._record({"event": "start", "format": 1, "attempt": self._prepared.manifest.attempts, **place})
+        job = {"job": self.snapshot.job, "weights": self.snapshot.weights, "shards": self._feeder.shards}
+        self._record({"event": "start", "format": 1, "attempt": self._prepared.manifest.attempts, **place, **job})
         self._link.start()
         self._keeper.validate_now()
         if limit := self._settings.max_time:
@@ -210,6 +225,7 @@ class Server:
                 self._peers.add(event.peer)
             case Closed():
                 self._peers.discard(event.peer)
+                self._answered.discard(event.peer)
                 if meter := self._meters.pop(event.peer, None):
                     self._record(meter.event(Figures()))
                 if not self._ending:
@@ -231,7 +247,13 @@ class Server:
         meter = self._meters.get(peer)
         if meter and isinstance(message, messages.Report):
             meter.update_link()
-            self._record(meter.event(message.figures))
+            for event in meter.events(message, self._prepared.layout.trained):
+                self._record(event)
+            if standing := meter.standing(self.snapshot, self._settings.report_every, time.monotonic()):
+                self._link.send(peer, standing, lazily=True)
+        elif isinstance(message, messages.Ask) and peer not in self._answered:  # a second would be a flood
+            self._answered.add(peer)
+            self._link.send(peer, messages.Status(), [msgspec.msgpack.encode(self.snapshot)])
         elif self._ending:
             if isinstance(message, messages.Knock):
                 self._link.send(peer, self._ending)
@@ -277,7 +299,7 @@ class Server:
         event["seconds"] = round(self._coordinator.progress.elapsed, 4)
         self._stats.record(event)
         if not event.get("accepted"):  # the round's event tells of accepted pushes
-            self._untold.append(event)
+            self._untold.append(_without_details(event) if event["event"] in _DETAILED else event)
 
     def _survey(self) -> None:
         coordinator = self._coordinator
@@ -290,14 +312,23 @@ class Server:
             seconds_left = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time()
             if seconds_left <= self._keeper.closing_seconds + FLUSH_SECONDS:
                 coordinator.stop()
+        self._untold += self._stats.take_findings()
+        if not self._stop_reason and (reason := self._stats.stop_reason()):
+            self._stop_reason = reason
+            coordinator.stop()
         self.snapshot = self._take_snapshot("running" if coordinator.started else "starting")
 
     def _take_snapshot(self, status: str) -> Snapshot:
         coordinator = self._coordinator
+        progress = 1.0 if status == "completed" else coordinator.progress.at(coordinator.ledger.epochs_done)
+        is_under_way = status == "running" and progress > 0
         return self._stats.snapshot(
             status=status,
             waiting_for=coordinator.waiting_for(),
-            progress=1.0 if status == "completed" else coordinator.progress.at(coordinator.ledger.epochs_done),
+            progress=progress,
+            seconds_left=coordinator.progress.elapsed * (1 - progress) / progress if is_under_way else None,
+            stop_reason=None if status == "completed" else self._stop_reason,
+            memory=Memory(float(self._process.memory_info().rss)),
             train_seconds=coordinator.train_seconds,
         )
 
@@ -314,3 +345,8 @@ class Server:
             self._take_events(_FAREWELL_SECONDS)
         for meter in self._meters.values():
             self._record(meter.event(Figures()))
+
+
+def _without_details(event: Event) -> Event:
+    """Keys that start with an underscore are for the aggregator alone: they would swell the log."""
+    return {key: value for key, value in event.items() if not key.startswith("_")}

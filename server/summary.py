@@ -11,12 +11,12 @@ from gradwire.core.records import Snapshot, compression_ratio
 from gradwire.server.preparation import Preparation
 from gradwire.server.run_folder import SUMMARY_FORMAT
 
-_ONLY_WHILE_RUNNING = ("waiting_for",)
+_LEFT_OUT = ("waiting_for", "seconds_left", "history")  # metrics.jsonl holds the history
 
 
 def make_summary(snapshot: Snapshot, prepared: Preparation, skipped: int, error: str | None) -> dict[str, Any]:
     manifest = prepared.manifest
-    figures = {name: value for name, value in msgspec.to_builtins(snapshot).items() if name not in _ONLY_WHILE_RUNNING}
+    figures = {name: value for name, value in msgspec.to_builtins(snapshot).items() if name not in _LEFT_OUT}
     settings = msgspec.json.encode(manifest.settings, order="sorted")
     summary = {
         "format": SUMMARY_FORMAT,

@@ -16,29 +16,40 @@ from torch import nn
 from gradwire.core.datasets import Data
 from gradwire.core.job import Job
 from gradwire.core.job_file import user_code
-from gradwire.core.loss import job_metrics, prepare, score
-from gradwire.core.records import Validation
+from gradwire.core.loss import prepare, score
+from gradwire.core.records import Validation, bounded, weighted_metrics
+from gradwire.server.curves import Parts
+
+_MAX_PARTS = 256
 
 
 class Validator:
     def __init__(self, job: Job, data: Data, model: nn.Module, device: torch.device, batches: int | None) -> None:
         self._job, self._data, self._model, self._device, self._limit = job, data, model, device, batches
+        self.parts: Parts = []  # of the last validation, for comparing two of them pair by pair
 
     @torch.no_grad()
     def run(self, rounds: int, samples: int, cancelled: threading.Event) -> Validation | None:
         self._model.eval()
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)
-        for raw, size in self._batches():
+        parts = np.zeros((_MAX_PARTS, 2))
+        for number, (raw, size) in enumerate(self._batches()):
             if cancelled.is_set():
                 return None
             with user_code("validation"):
                 batch = prepare(self._job, raw, self._device, training=False)
                 scored = score(self._job, self._model, batch, size)
-                figures = scored.metrics | job_metrics(self._job, self._model, batch) | {"loss": float(scored.loss)}
-            for name, value in figures.items() if scored.weight else ():
-                sums[name] += value * scored.weight
-                weights[name] += scored.weight
+                own = self._job.metrics(self._model, batch) if self._job.metrics else {}
+                figures = weighted_metrics({**scored.metrics, **own}, scored.weight)
+            if not scored.weight:
+                continue
+            figures["loss"] = (float(scored.loss), scored.weight)
+            parts[number % _MAX_PARTS] += (bounded(float(scored.loss)) * scored.weight, scored.weight)
+            for name, (value, weight) in figures.items():
+                sums[name] += value * weight
+                weights[name] += weight
+        self.parts = [(total / weight, weight) for total, weight in parts.tolist() if weight]
         means = {name: sums[name] / weights[name] for name in sums}
         return Validation(rounds, samples, means.pop("loss", math.nan), means)
 

@@ -219,6 +219,7 @@ class SimulatedWorker:
             message, body = self.inbox.pop(0)
             if isinstance(message, messages.Welcome):
                 outfit = SimpleNamespace(replica=self.replica, engine=self, samples=self, offer=SimpleNamespace(seed=0))
+                outfit.job, outfit.device = world.job, CPU
                 self.session = Session(outfit, self, self.peer, message, None, None)
             else:
                 self.session.hear(message, body)

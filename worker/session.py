@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from gradwire.compression.codec import Codec, NonFiniteError
 from gradwire.compression.registry import parse_codec
@@ -17,12 +18,14 @@ from gradwire.core.seeding import derive_seed
 from gradwire.protocol import limits, messages
 from gradwire.protocol.link import Link
 from gradwire.protocol.stream import Traffic
+from gradwire.worker.engine import Result
 from gradwire.worker.meter import Meter
 from gradwire.worker.outfit import Outfit
+from gradwire.worker.probe import Probe
 
 log = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.5
+_FIRST_REPORT_SECONDS = 0.5  # until the server says otherwise
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,12 @@ class Session:
         self._push_id = 0
         self._pushed_at: float | None = None
         self._must_flush = self._is_closing = False
-        self._reported_at = 0.0
+        self._reported_at, self._report_seconds = 0.0, _FIRST_REPORT_SECONDS
+        self._probe = Probe(outfit)
+
+    @property
+    def lacks_batches(self) -> bool:
+        return self._term is not None and not self._leases
 
     def hear(self, message: messages.Message, body: memoryview) -> None:
         match message:
@@ -83,10 +91,14 @@ class Session:
                 self._must_flush = True
                 if message.drop_leases:
                     self._leases, self._is_closing = {}, True
+            case messages.Standing():
+                self._report_seconds = message.report_seconds
+                if None not in message.loss:
+                    log.info("%s", _standing_line(message, self.batches))
 
     def work(self) -> bool:
         """Push or compute once. False if there is nothing to do until the server sends more."""
-        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+        if time.monotonic() - self._reported_at >= self._report_seconds or self._probe.is_full:
             self.report()
         orders = self._orders
         if orders is None or self._term is None or self._replica.version is None:
@@ -133,24 +145,29 @@ class Session:
 
     def report(self) -> None:
         self._reported_at = time.monotonic()
-        self._link.send(self._peer, messages.Report(self.meter.take("server")))
+        self._link.send(self._peer, self._probe.report(self.meter.take("server")))
 
     def _compute(self, lease: messages.Lease, body: memoryview, orders: messages.Orders) -> None:
         outfit, began = self._outfit, time.perf_counter()
         try:
             batch, kept = outfit.samples.batch(lease, body)
-            seed = derive_seed(outfit.offer.seed, "compute", lease.epoch, lease.index)
-            result = outfit.engine.compute(batch, lease.samples, seed)
+            result = self._run_engine(lease, batch)
         except PeerError:
             raise
         except Exception as error:
             log.warning("batch %d of epoch %d failed: %s: %s", lease.index, lease.epoch, type(error).__name__, error)
-            if isinstance(error, FloatingPointError) and self._unpushed and orders.plan.payload == "change":
-                self._give_up_work(lease.number, _last_traceback())  # its own steps may be to blame
+            reason, is_non_finite = _last_traceback(), isinstance(error, FloatingPointError)
+            if is_non_finite and (name := self._probe.find_non_finite(lambda: self._run_engine(lease, batch))):
+                reason = f"{reason.rstrip()}; first not finite in {name[:200]}\n"
+            if is_non_finite and self._unpushed and orders.plan.payload == "change":
+                self._give_up_work(lease.number, reason)  # its own steps may be to blame
             else:
                 self._replica.restore_buffers()
-                self._link.send(self._peer, messages.Failed(lease.term, lease.number, _last_traceback()))
+                self._link.send(self._peer, messages.Failed(lease.term, lease.number, reason))
             return
+        seconds = time.perf_counter() - began
+        self._probe.observe(result, batch, lease.epoch)
+        began = time.perf_counter()  # the probe's time is no part of the worker's pace
         try:
             self._replica.absorb(result, orders.plan, lease.rate_factor)
         except Exception:
@@ -161,13 +178,21 @@ class Session:
         self._unpushed.append(lease.number)
         self._must_flush &= self._is_closing
         self.batches += 1
-        seconds = time.perf_counter() - began
-        self.meter.totals["compute_seconds"] += seconds
+        stepping, totals = time.perf_counter() - began, self.meter.totals
+        seconds += stepping
+        totals["compute_seconds"] += seconds
+        totals["optimizer_seconds"] += stepping
+        totals["forward_seconds"] += result.forward_seconds
+        totals["backward_seconds"] += max(0.0, result.backward_seconds)
         metrics = {name: value for name, value in result.metrics.items() if math.isfinite(value)}
         done = messages.Computed(lease.term, lease.number, result.loss, result.weight, seconds, metrics, kept)
         self._link.send(self._peer, done)
         if self._on_batch:
             self._on_batch(BatchDone(lease.epoch, lease.index, result.loss, self.meter.take("on_batch")))
+
+    def _run_engine(self, lease: messages.Lease, batch: Any) -> Result:
+        seed = derive_seed(self._outfit.offer.seed, "compute", lease.epoch, lease.index)
+        return self._outfit.engine.compute(batch, lease.samples, seed)
 
     def _check_view(self, agrees: bool) -> None:
         if not agrees:
@@ -183,6 +208,16 @@ class Session:
     def _drop_work(self) -> None:
         self._term, self._leases, self._unpushed = None, {}, []
         self._must_flush, self._pushed_at = False, None
+
+
+def _standing_line(standing: messages.Standing, batches: int) -> str:
+    own, run = (
+        f"loss {loss:.4f}, {speed:.0f} samples/s, {waiting:.0%} waiting"
+        for loss, speed, waiting in zip(standing.loss, standing.samples_per_second, standing.waiting, strict=True)
+    )
+    return (
+        f"this worker: {batches} batches, {own} | the run: {standing.progress:.0%}, {standing.workers} training, {run}"
+    )
 
 
 def _codec_named(spec: str) -> Codec:

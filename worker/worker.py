@@ -78,10 +78,11 @@ class Worker:
     def _wait(self) -> object | None:
         if self._session is None:
             self._tell_of_waiting()
-        is_training = self._session and self._session.batches
-        with (
-            self._session.meter.timing("waiting_seconds") if self._session and is_training else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as timers:
+            if (session := self._session) and session.batches:
+                timers.enter_context(session.meter.timing("waiting_seconds"))
+                if session.lacks_batches:
+                    timers.enter_context(session.meter.timing("data_waiting_seconds"))
             return self._link.next_event(_IDLE_SECONDS)
 
     def _handle(self, event: object) -> None:

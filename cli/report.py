@@ -1,0 +1,23 @@
+"""The command `report`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def register(commands: Any) -> None:
+    purpose = "write a run's plots and figures as one HTML page and as PNGs; several runs overlay"
+    parser = commands.add_parser("report", help=purpose, description=purpose, allow_abbrev=False)
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
+    where = "where to write (default: report, or comparison for several runs, in the first run's folder)"
+    parser.add_argument("--out", metavar="DIR", type=Path, help=where)
+    parser.set_defaults(execute=_report)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from gradwire.launch.inspection import write_report
+
+    folders = [folder.expanduser() for folder in arguments.runs]
+    print(f"Wrote {write_report(folders, arguments.out and arguments.out.expanduser())}, and its plots beside it")

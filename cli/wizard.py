@@ -1,0 +1,73 @@
+"""The command `wizard`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from gradwire.core.errors import GradwireError
+from gradwire.core.settings import as_flags
+from gradwire.core.text import command_line, printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from gradwire.cli.wizard_questions import Interview
+
+_AGAIN = {"no": "leave", "same": "with the same settings", "change": "with new answers"}
+
+
+def register(commands: Any) -> None:
+    purpose = "answer a few questions, then run"
+    commands.add_parser("wizard", help=purpose, description=purpose).set_defaults(execute=_wizard)
+
+
+def _wizard(_: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from gradwire.cli.wizard_questions import Interview
+
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    interview = Interview(console)
+    console.print("Enter takes the answer in brackets. Ctrl-C leaves.")
+    failure = None  # of the latest run, which decides the exit code
+    try:
+        while True:
+            command, job, chosen = _set_up(console, interview)
+            if not interview.confirm("Start now?", default=True):
+                break
+            failure = _run(console, command, job, chosen)
+            while (again := interview.choose("Run again?", _AGAIN)) == "same":
+                failure = _run(console, command, job, chosen)
+            if again == "no":
+                break
+    except (EOFError, KeyboardInterrupt):
+        console.print("\nLeft the wizard.")
+    if failure:
+        raise failure
+
+
+def _set_up(console: Console, interview: Interview) -> tuple[str, str, dict[str, Any]]:
+    from gradwire.cli.wizard_questions import ask_for_run
+    from gradwire.core.config import format_config
+
+    command, job, chosen = ask_for_run(interview)
+    console.print(f"\nThe same without questions:\n  {command_line(['gradwire', command, job, *as_flags(chosen)])}")
+    if command == "serve":
+        port = chosen["bind"].rpartition(":")[2]
+        join = command_line(["gradwire", "work", job, "--server", f"HOST:{port}", "--token", "TOKEN"])
+        console.print(f"And on each other machine, with what the server prints:\n  {join}")
+    if path := interview.save("Save these settings? A file name, or no", "gradwire.toml", format_config(chosen)):
+        console.print(f"Saved. Use them with:\n  {command_line(['gradwire', command, job, '--config', str(path)])}")
+    return command, job, chosen
+
+
+def _run(console: Console, command: str, job: str, chosen: dict[str, Any]) -> GradwireError | None:
+    from gradwire.launch import entry
+
+    try:
+        entry.serve(command, job, chosen)
+    except GradwireError as error:
+        console.print(f"The run failed: {printable(str(error), keep_lines=True)}", style="red")
+        return error
+    return None
