@@ -24,7 +24,7 @@ class Address:
         if bare.count(":") > 1 and not bare.startswith("["):
             bare = f"[{bare}]"
         match = _FORM.fullmatch(bare)
-        if not bare or bare.isdigit() or not match or int(match["port"] or 0) > 65535:
+        if not bare or bare.isdigit() or not match or int(match["port"] or 0) > 65535 or _is_bad_ipv6(match):
             raise UsageError(f"cannot read the address {text!r}: write host, host:port, tcp://host:port or [::1]:port")
         host = match["bracketed"] or match["host"] or "127.0.0.1"
         return cls("0.0.0.0" if host == "*" else host, int(match["port"] or DEFAULT_PORT))
@@ -51,3 +51,11 @@ class Address:
 
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.resolve()[0].host).is_loopback
+
+
+def _is_bad_ipv6(match: re.Match[str]) -> bool:
+    try:
+        ipaddress.IPv6Address(match["bracketed"] or "::")
+    except ValueError:
+        return True
+    return False

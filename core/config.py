@@ -39,7 +39,9 @@ def read_config(path: Path, command: str) -> dict[str, Any]:
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's `>` writes
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
         content = tomlkit.parse(text.replace("\r\n", "\n").replace("\r", "\n")).unwrap()
-    except (OSError, UnicodeError, TOMLKitError) as error:
+    except UnicodeError:
+        raise UsageError(f"cannot read the config file {path}: save it as UTF-8") from None
+    except (OSError, TOMLKitError) as error:
         raise UsageError(f"cannot read the config file {path}: {error}") from None
     version = content.pop("format", CONFIG_FORMAT)
     if version != CONFIG_FORMAT:

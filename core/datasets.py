@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,9 +20,10 @@ from gradwire.core.job import Job
 from gradwire.core.job_file import user_code
 from gradwire.core.seeding import seed_everything
 from gradwire.core.tensors import raw_bytes
-from gradwire.core.tree import flatten
+from gradwire.core.tree import flatten, map_leaves
 
 _FINGERPRINT_SECONDS = 1.0
+_FINGERPRINT_TRIES = 3
 _RANDOM_STATE = threading.RLock()
 
 
@@ -59,6 +60,14 @@ class Data:
         )
         if isinstance(self.dataset, torch.utils.data.DataLoader):
             raise UsageError(f"the job's {role}() returned a DataLoader; return its dataset, as gradwire makes batches")
+        if isinstance(self.dataset, Mapping) and isinstance(next(iter(self.dataset), None), str):
+            names = ", ".join(map(str, itertools.islice(self.dataset, 5)))
+            raise UsageError(f"the job's {role}() returned a dict ({names}); return one dataset, such as one split")
+        is_pair = isinstance(self.dataset, tuple) and len(self.dataset) == 2
+        if is_pair and all(isinstance(x, torch.Tensor | np.ndarray) for x in self.dataset):
+            raise UsageError(f"the job's {role}() returned a pair of arrays; wrap them in torch's TensorDataset")
+        if isinstance(self.dataset, str | bytes):
+            raise UsageError(f"the job's {role}() returned text, not a dataset")
         if self.is_stream and (not hasattr(self.dataset, "__iter__") or isinstance(self.dataset, Iterator)):
             kind = type(self.dataset).__name__
             raise UsageError(f"the job's {role}() returned a {kind}, not a dataset that can be read more than once")
@@ -72,7 +81,7 @@ class Data:
             return [tensor[rows] for tensor in self.dataset.tensors]
         with seeded(seed), user_code(f"reading samples {list(indices)} of {self._role}()", GradwireError):
             read_many = getattr(self.dataset, "__getitems__", None)
-            return self._collate(read_many(list(indices)) if read_many else [self.dataset[i] for i in indices])
+            return self._collated(read_many(list(indices)) if read_many else [self.dataset[i] for i in indices])
 
     def stream(self, batch_size: int, epoch: int, seed_of: Callable[[int], int]) -> Iterator[tuple[Any, int]]:
         """One pass over an iterable dataset, as (batch, samples)."""
@@ -85,7 +94,7 @@ class Data:
                 taken = list(itertools.islice(items, batch_size))
                 if not taken:
                     return
-                batch = self._collate(taken)
+                batch = self._collated(taken)
             yield batch, len(taken)
 
     def fingerprint(self, batch_size: int, like: Fingerprint | None = None) -> Fingerprint:
@@ -95,6 +104,14 @@ class Data:
         until = time.monotonic() + _FINGERPRINT_SECONDS
         wanted = (lambda count: count < like.batches) if like else (lambda count: not count or time.monotonic() < until)
         return Fingerprint(self.length, *self._hash(batch_size, wanted))
+
+    def _collated(self, items: list[Any]) -> Any:
+        if self._collate is not default_collate:
+            return self._collate(items)
+        try:
+            return default_collate([map_leaves(item, _writable) for item in items] if _has_maps(items[0]) else items)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"{error}; items that torch cannot stack need a collate= in the job") from None
 
     def _hash(self, batch_size: int, wanted: Callable[[int], bool]) -> tuple[int, str]:
         hasher, count = hashlib.sha256(), 0
@@ -115,7 +132,34 @@ class Data:
             return (batch for batch, _ in self.stream(batch_size, 0, lambda _: 0))
         length = self.length or 0
         starts = np.random.RandomState(0).permutation(-(-length // batch_size)) * batch_size  # frozen across versions
-        return (self.batch(range(start, min(start + batch_size, length)), 0) for start in map(int, starts))
+        return self._readable(range(start, min(start + batch_size, length)) for start in map(int, starts))
+
+    def _readable(self, batches: Iterator[range]) -> Iterator[Any]:
+        """One damaged sample is for the run to report or skip. If nothing can be read, the job is at fault."""
+        failures: list[GradwireError] = []
+        has_read = False
+        for indices in batches:
+            try:
+                batch = self.batch(indices, 0)
+            except GradwireError as error:
+                failures.append(error)
+                if not has_read and len(failures) == _FINGERPRINT_TRIES:
+                    break
+            else:
+                has_read = True
+                yield batch
+        if not has_read:
+            raise UsageError(str(failures[0])) from failures[0].__cause__
+
+
+def _has_maps(item: Any) -> bool:
+    parts = item.values() if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else [item]
+    return any(isinstance(part, np.ndarray) and not part.flags.writeable for part in parts)
+
+
+def _writable(leaf: Any) -> Any:
+    """Torch warns of undefined behaviour when it is given a row of a read-only memory map."""
+    return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def data_difference(ours: Fingerprint, theirs: Fingerprint, there: str) -> str | None:

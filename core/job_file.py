@@ -7,6 +7,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import inspect
+import re
 import sys
 import sysconfig
 import traceback
@@ -127,20 +128,27 @@ def _typed_arguments(name: str, function: Any, args: Mapping[str, str]) -> dict[
         if key not in parameters and not takes_any:
             known = ", ".join(parameters) or "none"
             raise UsageError(f"{name} has no argument {key!r}{suggestion(key, parameters)}; it takes: {known}")
+    for key, parameter in parameters.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if is_named and parameter.default is parameter.empty and key not in args:
+            raise UsageError(f"{name} needs --arg {key}=VALUE")
     return {key: _typed(key, text, parameters.get(key)) for key, text in args.items()}
 
 
 def _typed(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
     """Read `text` as the type that the parameter's annotation or default has; failing both, as a Python literal."""
     annotation = getattr(parameter, "annotation", None)
-    declared = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+    written = annotation.__name__ if type(annotation) is type else str(annotation)
+    declared = annotated = re.sub(r"\w+\.|Optional\[|\]|None|[| ]", "", written)
+    if text == "None" and re.search("None|Optional", written):
+        return None
     if declared not in ("str", "bool", "int", "float", "Path"):
         default = getattr(parameter, "default", None)
         declared = "Path" if isinstance(default, Path) else type(default).__name__
     try:
         if declared == "bool":
             return {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}[text.lower()]
-        if declared == "int" and annotation not in (int, "int"):
+        if declared == "int" and annotated != "int":
             return int(text) if text.lstrip("+-").isdigit() else float(text)  # `decay=0` may well be meant as a float
         if declared in ("str", "int", "float", "Path"):
             return {"str": str, "int": int, "float": float, "Path": Path}[declared](text)

@@ -81,6 +81,22 @@ class Layout:
         entries = self.buffers + self.frozen if with_frozen else self.buffers
         return 4 * self.size + sum(entry.nbytes for entry in entries)
 
+    def reset_buffers(self, values: Sequence[Tensor]) -> None:
+        """Like `assign`, and also for a buffer that a module has replaced with one of another form."""
+        for entry, buffer, value in zip(self.buffers, self.tensors(self.buffers), values, strict=True):
+            if not _fits(entry, buffer):
+                owner, _, attribute = self._names[entry.name].rpartition(".")
+                setattr(self._model.get_submodule(owner), attribute, value.clone())
+        self.assign(self.buffers, values)
+
+    def check_buffers(self) -> None:
+        for entry, buffer in zip(self.buffers, self.tensors(self.buffers), strict=True):
+            if not _fits(entry, buffer):
+                raise UsageError(
+                    f"the buffer {entry.name} changed its shape or type during training; "
+                    "register it with persistent=False, so that each worker keeps its own"
+                )
+
     def read_buffers(self, indices: Sequence[int], data: Buffer) -> dict[int, Tensor]:
         if len(set(indices)) != len(indices) or not all(0 <= index < len(self.buffers) for index in indices):
             raise PeerError("a message names a buffer that the model does not have")
@@ -112,6 +128,10 @@ class Layout:
                 Entry(name, kind, dtype_name(tensor.dtype), tuple(tensor.shape), original if kind == "tied" else "")
             )
         return entries
+
+
+def _fits(entry: Entry, tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype == DTYPES[entry.dtype] and tensor.shape == entry.shape
 
 
 def read_tensors(entries: Sequence[Entry], data: Buffer) -> list[Tensor]:

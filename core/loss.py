@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job import Job
-from gradwire.core.tree import map_tensors
+from gradwire.core.tree import map_leaves
 
 IGNORED_LABEL = -100
 
@@ -28,7 +31,7 @@ class Score:
 
 def prepare(job: Job, batch: Any, device: torch.device, training: bool) -> Any:
     if device.type != "cpu":
-        batch = map_tensors(batch, lambda tensor: _to_device(tensor, device))
+        batch = map_leaves(batch, lambda leaf: _to_device(leaf, device), lambda node: isinstance(node, PackedSequence))
     return job.transform(batch, training) if job.transform else batch
 
 
@@ -37,7 +40,8 @@ def score(job: Job, model: nn.Module, batch: Any, samples: int) -> Score:
         return _default_score(model, batch, samples)
     result = job.loss(model, batch)
     loss, weight = result if isinstance(result, tuple | list) and len(result) == 2 else (result, samples)
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not float(weight) >= 0:
+    is_weight = isinstance(weight, numbers.Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_weight or not 0 <= float(weight) < math.inf:
         raise UsageError("the job's loss() must return a tensor with one number, or that and a weight of at least 0")
     return Score(loss.reshape(()), float(weight))
 
@@ -46,14 +50,23 @@ def job_metrics(job: Job, model: nn.Module, batch: Any) -> dict[str, float]:
     return {str(name): float(value) for name, value in job.metrics(model, batch).items()} if job.metrics else {}
 
 
-def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    lacks_doubles = device.type == "mps" and tensor.dtype == torch.float64
-    return (tensor.float() if lacks_doubles else tensor).to(device)
+def _to_device(leaf: Any, device: torch.device) -> Any:
+    if not isinstance(leaf, Tensor | PackedSequence):
+        return leaf
+    lacks_doubles = device.type == "mps" and leaf.data.dtype == torch.float64
+    return (leaf.float() if lacks_doubles else leaf).to(device)
+
+
+def _as_rows(field: Any) -> Any:
+    """Torch collates lists of numbers, as Hugging Face datasets give them, into one tensor for each position."""
+    is_transposed = isinstance(field, list) and field and all(isinstance(x, Tensor) and x.ndim == 1 for x in field)
+    return torch.stack(field, dim=1) if is_transposed and len({len(x) for x in field}) == 1 else field
 
 
 def _default_score(model: nn.Module, batch: Any, samples: int) -> Score:
     if isinstance(batch, Mapping):
-        output, labels = _call_with_fields(model, batch), batch.get("labels")
+        fields = {name: _in_model_precision(model, _as_rows(value)) for name, value in batch.items()}
+        output, labels = _call_with_fields(model, fields), _as_rows(batch.get("labels"))
     elif isinstance(batch, Sequence) and len(batch) == 2:
         output, labels = model(_in_model_precision(model, batch[0])), batch[1]
     else:
@@ -90,7 +103,7 @@ def _in_model_precision(model: nn.Module, inputs: Any) -> Any:
 
 def _call_with_fields(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     names, takes_any = _forward_parameters(type(getattr(model, "_orig_mod", model)).forward)
-    if "input_ids" in batch and names and "input_ids" not in names:
+    if "input_ids" in batch and "input_ids" not in names and (names or not takes_any):
         return model(batch["input_ids"], **{name: batch[name] for name in names[1:] if name in batch})
     return model(**{name: value for name, value in batch.items() if takes_any or name in names})
 

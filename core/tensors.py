@@ -24,8 +24,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """The tensor's bytes in logical order. They share its memory where they can."""
     if tensor.numel() == 0:
         return memoryview(b"")
-    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    return _octets(tensor.cpu()).numpy().data
 
 
 def from_raw_bytes(data: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
@@ -37,6 +36,15 @@ def from_raw_bytes(data: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> Te
         octets = np.frombuffer(data, np.uint8)
         np.frombuffer(raw_bytes(tensor), np.uint8)[:] = octets != 0 if dtype == torch.bool else octets
     return tensor
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal` on the values, this holds for NaN."""
+    return torch.equal(_octets(first), _octets(second)) if first.numel() and second.numel() else True
+
+
+def _octets(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 MAX_DEPTH = 32
 
@@ -58,7 +59,7 @@ def flatten(tree: Any) -> tuple[Node, list[Tensor]]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "USO":
             return visit(value.tolist(), depth + 1)
         if isinstance(value, Tensor | np.ndarray):
-            tensors.append(value.to_dense() if isinstance(value, Tensor) else torch.from_numpy(np.array(value)))
+            tensors.append(value.to_dense() if isinstance(value, Tensor) else _from_array(value))
             return TensorAt(len(tensors) - 1, isinstance(value, np.ndarray))
         if isinstance(value, Mapping):
             return Fields([visit(key, depth + 1) for key in value], [visit(v, depth + 1) for v in value.values()])
@@ -102,7 +103,12 @@ def map_leaves(tree: Any, function: Callable[[Any], Any], is_leaf: Callable[[Any
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
+def _from_array(array: np.ndarray[Any, Any]) -> Tensor:
+    """A copy in native byte order, since the array may be a read-only map of a file from anywhere."""
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("=")))
+
+
 @functools.lru_cache(maxsize=64)
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     """A stand-in with the same fields, since no class crosses the network."""
-    return namedtuple(name, fields)
+    return PackedSequence if (name, fields) == ("PackedSequence", PackedSequence._fields) else namedtuple(name, fields)

@@ -102,18 +102,20 @@ def switch(value: Any) -> bool:
 def text(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("expected some text")
+    if any(char < " " for char in str(value).strip()):  # "C:\new" in TOML or Python holds a line break
+        raise ValueError("it holds a control character; write a Windows path with / or doubled backslashes")
     return str(value).strip()
 
 
 def address(value: Any) -> str:
     if isinstance(value, tuple | list) and len(value) == 2:
-        value = Address(str(value[0]), int(value[1]))
+        value = Address(str(value[0]).strip("[]"), int(value[1]))
     return str(Address.parse(str(value)))
 
 
 def pairs(value: Any) -> dict[str, str]:
     if isinstance(value, Mapping):
-        return {str(key): str(item) for key, item in value.items()}
+        return {str(key).replace("-", "_"): str(item) for key, item in value.items()}
     split = [str(item).partition("=") for item in ([value] if isinstance(value, str) else value)]
     if not all(key and equals for key, equals, _ in split):
         raise ValueError("expected key=value")

@@ -47,15 +47,21 @@ class Stepper:
     """The job's optimizer, moved from the model's parameters to the master weights."""
 
     def __init__(self, job: Job, model: nn.Module, weights: Weights) -> None:
-        self._optimizer = _build_optimizer(job, model)
+        self._optimizer = build_optimizer(job, model)
         self._masters = weights.masters
         self._clip = job.clip
         master_of = {id(p): master for p, master in zip(weights.parameters, weights.masters, strict=True)}
         for group in self._optimizer.param_groups:
-            group["params"] = [self._adopt(p, master_of.get(id(p))) for p in group["params"]]
-        stepped = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
-        if not any(id(master) in stepped for master in self._masters):
-            raise UsageError("the job's optimizer holds none of the model's weights: build it from its argument")
+            if any(p.requires_grad and id(p) not in master_of for p in group["params"]):
+                raise UsageError(
+                    "the job's optimizer holds a weight that is not the model's, and so would never be shared: "
+                    "build the optimizer from its argument, and keep every trained weight in the model"
+                )
+            group["params"] = [self._adopt(p, master_of[id(p)]) for p in group["params"] if id(p) in master_of]
+        if not any(group["params"] for group in self._optimizer.param_groups):
+            raise UsageError("the job's optimizer holds none of the model's trained weights")
+        for frozen in [p for p in self._optimizer.state if not p.requires_grad]:
+            del self._optimizer.state[frozen]  # or it would fill every checkpoint
         self.base_rates = [float(group.get("lr") or 0.0) for group in self._optimizer.param_groups]
 
     @property
@@ -92,12 +98,10 @@ class Stepper:
     def load_state_dict(self, state: dict[int, dict[str, Any]]) -> None:
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
 
-    def _adopt(self, parameter: Tensor, master: Tensor | None) -> Tensor:
-        if master is None:
-            return parameter
+    def _adopt(self, parameter: Tensor, master: Tensor) -> Tensor:
         if parameter in self._optimizer.state:  # Adagrad makes its state at once
             self._optimizer.state[master] = {
-                key: value.float().contiguous() if isinstance(value, Tensor) else value
+                key: _beside(master, key, value) if isinstance(value, Tensor) else value
                 for key, value in self._optimizer.state.pop(parameter).items()
             }
         return master
@@ -108,6 +112,10 @@ class Stepper:
         return gradient.to_dense().float().contiguous()
 
 
+def _beside(master: Tensor, key: str, state: Tensor) -> Tensor:
+    return state if key == "step" else state.to(master.device, torch.float32).contiguous()
+
+
 def total_norm(tensors: Sequence[Tensor]) -> float:
     if not tensors:
         return 0.0
@@ -116,7 +124,7 @@ def total_norm(tensors: Sequence[Tensor]) -> float:
     return float(torch.linalg.vector_norm(torch.stack(norms)))
 
 
-def _build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
     with user_code("the job's optimizer()"):
         optimizer = job.optimizer(model) if job.optimizer else torch.optim.AdamW(model.parameters(), lr=1e-3)
     if not isinstance(optimizer, torch.optim.Optimizer):

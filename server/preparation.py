@@ -46,11 +46,11 @@ def check_settings(settings: Settings) -> None:
 
 
 class Preparation:
-    def __init__(self, source: JobSource, chosen: Mapping[str, Any], folder: RunFolder) -> None:
-        """`chosen` includes the remembered settings. Nothing is written yet."""
+    def __init__(self, source: JobSource, chosen: Mapping[str, Any], folder: RunFolder, endless: bool = False) -> None:
+        """`chosen` includes the remembered settings. An `endless` run has no default limit. Nothing is written yet."""
         self.source, self.folder = source, folder
         self.settings = settings = Settings(**chosen)
-        self.epochs = settings.epochs or (None if settings.max_time else 1.0)
+        self.epochs = settings.epochs or (None if settings.max_time or endless else 1.0)
         device = pick_device(settings.device)
         self.job = job = source.build(settings.args or {})
         self.model = build_model(job, settings.seed)
@@ -59,7 +59,10 @@ class Preparation:
             torch.set_num_threads(1)  # idle threads spin, and take the cores of workers on the same machine
         self.train = Data(job, "train", settings.seed)
         self._val = Data(job, "val", settings.seed) if job.val else None
-        if self.train.length is None and not settings.max_time and (job.warmup or job.schedule != "constant"):
+        is_scheduled = job.warmup or job.schedule != "constant"
+        if is_scheduled and not self.epochs and not settings.max_time:
+            raise UsageError("a schedule or warm-up needs the run's length: give epochs or max_time")
+        if is_scheduled and self.train.length is None and not settings.max_time:
             raise UsageError(
                 "a schedule or warm-up needs the run's length: give the dataset __len__, or use --max-time"
             )

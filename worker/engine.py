@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.job import Job
 from gradwire.core.loss import prepare, score
 from gradwire.core.seeding import seed_everything
 from gradwire.core.settings import Settings
-from gradwire.core.tree import map_leaves
+from gradwire.core.tree import map_leaves, map_tensors
 from gradwire.core.weights import total_norm
 
 log = logging.getLogger(__name__)
@@ -53,8 +55,8 @@ class TorchEngine:
         self._is_scaled = self._autocast == torch.float16 or any(p.dtype == torch.float16 for p in parameters)
         self._loss_scale = _FIRST_LOSS_SCALE if self._is_scaled else 1.0  # small gradients vanish in fp16
         self._steps_at_scale = 0
-        if not model.training:  # one that is already training may hold parts in eval mode on purpose
-            model.train()
+        _enter_training_mode(model)
+        model.zero_grad()
         if self._micro_batch < job.batch_size:
             self._warn_of_batch_norm()
 
@@ -91,9 +93,12 @@ class TorchEngine:
         began = time.perf_counter()
         metrics: dict[str, float] = defaultdict(float)
         unit = None  # the first part's weight, so that an undivided batch needs no scaling at all
-        for start in range(0, samples, self._micro_batch):
-            size = min(self._micro_batch, samples - start)
-            part = batch if size == samples else slice_batch(batch, samples, start, start + size)
+        parts = math.ceil(samples / self._micro_batch)
+        # Even parts, since BatchNorm cannot take a last one of a single sample.
+        for start, stop in itertools.pairwise(samples * index // parts for index in range(parts + 1)):
+            size = stop - start
+            part = batch if parts == 1 else slice_batch(batch, samples, start, stop)
+            part = map_tensors(part, torch.clone)  # the job may change it in place, and a second try needs it intact
             forward_seconds -= time.perf_counter()
             prepared = prepare(self._job, part, self._device, training=True)
             with torch.enable_grad(), torch.autocast(self._device.type, self._autocast, self._autocast is not None):
@@ -122,28 +127,46 @@ class TorchEngine:
 
 
 def slice_batch(batch: Any, samples: int, start: int, stop: int) -> Any:
-    """Cut every tensor, array and list of plain values that has one row for each sample."""
+    """Cut every tensor, array and list that has one row for each sample."""
+
+    def has_rows(node: Any) -> bool:
+        if isinstance(node, Mapping):
+            return bool(node) and all(map(has_rows, node.values()))
+        if isinstance(node, list | tuple):
+            return len(node) == samples or (bool(node) and all(map(has_rows, node)))
+        return tuple(getattr(node, "shape", ())[:1]) == (samples,)
+
+    def is_column(node: Any) -> bool:
+        """A list of samples, such as strings or tensors of varying length, and not a pair like (x, y)."""
+        is_plain_list = isinstance(node, list | tuple) and not hasattr(node, "_fields")
+        return is_plain_list and len(node) == samples and not all(map(has_rows, node))
 
     was_cut = False
 
-    def is_column(node: Any) -> bool:
-        return (
-            isinstance(node, list | tuple) and len(node) == samples and isinstance(node[0], str | bytes | int | float)
-        )
-
     def cut(leaf: Any) -> Any:
         nonlocal was_cut
-        if is_column(leaf) or tuple(getattr(leaf, "shape", ())[:1]) == (samples,):
-            was_cut = True
-            return leaf[start:stop]
-        return leaf
+        if isinstance(leaf, PackedSequence):
+            raise ValueError("cannot divide a PackedSequence: pad in collate(), and pack in transform() or the model")
+        was_cut |= has_rows(leaf)
+        return leaf[start:stop] if has_rows(leaf) else leaf
 
-    part = map_leaves(batch, cut, is_column)
-    if was_cut:
-        return part
-    if isinstance(batch, list | tuple) and len(batch) == samples:
-        return batch[start:stop]
-    raise ValueError(f"cannot divide this batch: nothing in it has one row for each of its {samples} samples")
+    part = map_leaves(batch, cut, lambda node: is_column(node) or isinstance(node, PackedSequence))
+    if not was_cut:
+        raise ValueError(f"cannot divide this batch: nothing in it has one row for each of its {samples} samples")
+    return part
+
+
+def _enter_training_mode(model: nn.Module) -> None:
+    """Pretrained models arrive in eval mode, often inside a wrapper that is not.
+
+    A single layer or a frozen part in eval mode was put there on purpose, and stays.
+    """
+    if not model.training:
+        model.train()
+        return
+    for part in model.children():
+        if next(part.children(), None) is not None and any(p.requires_grad for p in part.parameters()):
+            _enter_training_mode(part)
 
 
 def _scaled(gradient: Tensor | None, factor: float) -> Tensor | None:

@@ -16,7 +16,7 @@ from gradwire.core.errors import PeerError
 from gradwire.core.job import Job
 from gradwire.core.layout import Layout, read_tensors
 from gradwire.core.plan import Plan
-from gradwire.core.tensors import checksum, from_raw_bytes, raw_bytes
+from gradwire.core.tensors import checksum, from_raw_bytes, raw_bytes, same_bits
 from gradwire.core.tree import flatten
 from gradwire.core.weights import Stepper, Weights
 from gradwire.protocol.messages import Pull, Update
@@ -98,7 +98,7 @@ class Replica:
 
     def restore_buffers(self) -> None:
         """A forward pass that failed may have left NaN in running statistics."""
-        self.layout.assign(self.layout.buffers, self._shared_buffers)
+        self.layout.reset_buffers(self._shared_buffers)
 
     def repair_optimizer(self) -> None:
         """Start its state afresh if that is no longer finite."""
@@ -108,6 +108,7 @@ class Replica:
     def absorb(self, result: Result, plan: Plan, rate_factor: float) -> None:
         if not result.weight:
             return
+        self.layout.check_buffers()
         present = {index: gradient for index, gradient in enumerate(result.gradients) if gradient is not None}
         if plan.payload == "change":
             self._has_own_steps = True
@@ -153,7 +154,7 @@ class Replica:
     def _changed_buffers(self) -> tuple[list[int], bytes]:
         changed = []
         for index, own in enumerate(self.layout.tensors(self.layout.buffers)):
-            if bytes(raw_bytes(own)) != bytes(raw_bytes(self._shared_buffers[index])):
+            if not same_bits(own, self._shared_buffers[index]):
                 self._shared_buffers[index] = own.detach().clone()
                 changed.append(index)
         return changed, b"".join(raw_bytes(self._shared_buffers[index]) for index in changed)
