@@ -4,16 +4,19 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from gradwire._classes import CentralServer, TrainingNode
     from gradwire._functions import run, serve, work
     from gradwire.core.errors import GradwireError
     from gradwire.core.job import Job
 
-__all__ = ["GradwireError", "Job", "run", "serve", "work"]
+__all__ = ["CentralServer", "GradwireError", "Job", "TrainingNode", "run", "serve", "work"]
 
 # Loaded on first use, so that `gradwire --help` need not wait for torch.
 _HOMES = {
+    "CentralServer": "gradwire._classes",
     "GradwireError": "gradwire.core.errors",
     "Job": "gradwire.core.job",
+    "TrainingNode": "gradwire._classes",
     "run": "gradwire._functions",
     "serve": "gradwire._functions",
     "work": "gradwire._functions",
