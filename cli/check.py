@@ -1,0 +1,31 @@
+"""The command `check`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from gradwire.cli.flags import add_job, add_settings, given_settings
+
+_SETTINGS = ("args", "mode", "up", "down", "local_steps", "init_from", "device", "threads", "precision", "micro_batch")
+
+
+def register(commands: Any) -> None:
+    purpose = "try one batch of a job in this process; show its size, step time and traffic, or its mistake"
+    parser = commands.add_parser("check", help=purpose, description=purpose, allow_abbrev=False)
+    add_job(parser)
+    add_settings(parser, "run", only=(*_SETTINGS, "link", "log"))
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags win over it")
+    parser.set_defaults(execute=_check)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from gradwire.core.config import gather_settings
+    from gradwire.core.job_file import open_job
+    from gradwire.launch.dry_run import dry_run
+
+    chosen = gather_settings("run", given_settings(arguments))
+    source = open_job(arguments.job)
+    for topic, finding in dry_run(source, chosen):
+        print(f"{topic:<12}{finding}".encode("ascii", "replace").decode(), flush=True)
+    print(f"{source.name} is ready to train.".encode("ascii", "replace").decode())
