@@ -36,10 +36,11 @@ class Interview:
     def choose(self, question: str, options: Mapping[str, str]) -> str:
         """By name or by number. The first is the default."""
         by_number = {str(number): name for number, name in enumerate(options, 1)}
+        read = values.choice(*options)
         self._console.print()
         for number, name in by_number.items():
             self._console.print(Text.assemble(f"  {number}. ", (f"{name:<12}", "cyan"), options[name]))
-        return self.ask(question, by_number["1"], lambda word: values.choice(*options)(by_number.get(word, word)))
+        return self.ask(question, by_number["1"], lambda word: str(read(by_number.get(word, word))))
 
     def confirm(self, question: str, default: bool) -> bool:
         return self.ask(question, "yes" if default else "no", _yes_or_no)

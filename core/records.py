@@ -92,6 +92,11 @@ class Rates(msgspec.Struct, frozen=True):
     waiting: float = 0.0
     data_waiting: float = 0.0
 
+    @property
+    def pace(self) -> float | None:
+        """Seconds of computing for each batch."""
+        return self.compute / self.batches if self.batches > 1e-9 and self.compute else None
+
 
 class Work(msgspec.Struct, kw_only=True):
     """What is known alike of one worker and of the whole run."""

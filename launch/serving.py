@@ -56,7 +56,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
         log.info("run folder: %s", folder.path)
         if is_open_to_others:
             _invite(terminal, server, source, folder)
-        else:
+        elif not server.keys:
             log.info("for its figures: gradwire status --server %s", server.address)
         callbacks = views.attach(server, folder, terminal.say)
         try:

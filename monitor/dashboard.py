@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gradwire.core.records import Points, Snapshot, WorkerSnapshot, compression_ratios
 from gradwire.core.text import format_bytes, format_duration, printable
-from gradwire.monitor.figures import assessments, describe_finding, named, number, pace, ratio, speed
+from gradwire.monitor.figures import assessments, describe_finding, faults, named, number, ratio, speed
 
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ..::||##"
 _GOOD = ("improving", "falling", "compute")
@@ -89,7 +89,7 @@ def _workers(run: Snapshot, rows: int, width: int) -> list[RenderableType]:
     """When they do not all fit, those in trouble and the slowest come first."""
     workers, hidden = list(run.workers.values()), list[WorkerSnapshot]()
     if len(workers) > rows:
-        workers.sort(key=lambda worker: (_STATE_ORDER.get(worker.state, 0), -(pace(worker) or 0)))
+        workers.sort(key=lambda worker: (_STATE_ORDER.get(worker.state, 0), -(worker.rates.pace or 0)))
         workers, hidden = workers[: rows - 1], workers[rows - 1 :]
     headings = ["state", "steps", "loss", "a batch", "waiting", "up", "down"]
     headings += ["samples/s", "norm", "memory"] if width >= _WIDE else []
@@ -111,7 +111,7 @@ def _workers(run: Snapshot, rows: int, width: int) -> list[RenderableType]:
 
 
 def _worker_cells(run: Snapshot, worker: WorkerSnapshot) -> list[str]:
-    seconds = pace(worker)
+    seconds = worker.rates.pace
     timing = [format_duration(seconds), f"{worker.rates.waiting:.0%}"] if seconds else ["-", "-"]
     ratios = map(ratio, compression_ratios(run.weights, worker))
     rest = (worker.rates.samples, worker.gradient_norms.smoothed)
@@ -121,9 +121,9 @@ def _worker_cells(run: Snapshot, worker: WorkerSnapshot) -> list[str]:
 
 def _health(run: Snapshot, console: Console, rows: int) -> list[Text]:
     current = assessments(run)
-    faults = [finding for finding in run.findings if all(finding.kind != now.kind for now in current)]
-    sentences = [(describe_finding(finding), "yellow") for finding in faults[:2]]
+    found = faults(run)
+    sentences = [(describe_finding(finding), "yellow") for finding in found[:2]]
     sentences += [(finding.text, "green" if finding.kind in _GOOD else "") for finding in current]
-    sentences += [(describe_finding(finding), "yellow") for finding in faults[2:rows]]
+    sentences += [(describe_finding(finding), "yellow") for finding in found[2:rows]]
     wrapped = (Text(printable(text), style).wrap(console, console.width) for text, style in sentences)
     return list(itertools.islice(itertools.chain.from_iterable(wrapped), rows))

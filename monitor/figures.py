@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from gradwire.core.records import Finding, Memory, Series, Snapshot, Work, WorkerSnapshot, compression_ratios
+from gradwire.core.records import Finding, Memory, Series, Snapshot, WorkerSnapshot, compression_ratios
 from gradwire.core.text import format_bytes, format_duration, format_rate
 
 Rows = list[list[str]]  # the first holds the headings
@@ -25,8 +25,9 @@ def named(figures: dict[str, float]) -> str:
     return ", ".join(f"{name} {number(value)}" for name, value in figures.items())
 
 
-def pace(work: Work) -> float | None:
-    return work.rates.compute / work.rates.batches if work.rates.batches else None
+def faults(run: Snapshot) -> list[Finding]:
+    """The findings that no present assessment repeats."""
+    return [finding for finding in run.findings if all(finding.kind != now.kind for now in assessments(run))]
 
 
 def describe_finding(finding: Finding) -> str:

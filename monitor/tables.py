@@ -8,7 +8,7 @@ from rich.text import Text
 
 from gradwire.core.records import Snapshot, Validation, compression_ratio
 from gradwire.core.text import format_bytes, format_duration, printable
-from gradwire.monitor.figures import assessments, describe_finding, number, overview, tables
+from gradwire.monitor.figures import assessments, describe_finding, faults, number, overview, tables
 
 
 def progress_line(run: Snapshot) -> str:
@@ -52,9 +52,7 @@ def closing_report(run: Snapshot) -> list[Table | str]:
 
 
 def _health(run: Snapshot) -> list[str]:
-    current = assessments(run)
-    faults = [finding for finding in run.findings if all(finding.kind != now.kind for now in current)]
-    return [*(finding.text for finding in current), *map(describe_finding, faults)]
+    return [*(finding.text for finding in assessments(run)), *map(describe_finding, faults(run))]
 
 
 def _plain(text: str) -> Text:

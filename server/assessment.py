@@ -10,6 +10,7 @@ from gradwire.server.curves import recent_fall
 
 _MIN_STRETCH = 8
 _CLEAR = 3.0  # standard errors; more than the usual two, since the question is asked again and again
+_SLIGHT_RISE = 0.02  # of the loss; a healthy run wanders by as much
 _NOTABLE_SHARE = 0.25
 _STRAGGLER = 2.0
 
@@ -18,7 +19,8 @@ def loss_trend(points: Points) -> Finding | None:
     if (stretch := len(points) // 3) < _MIN_STRETCH:
         return None
     fall, error = recent_fall(points, stretch)
-    if abs(fall) <= _CLEAR * error:
+    is_slight_rise = 0 < -fall < _SLIGHT_RISE * abs(points[-stretch][1])
+    if abs(fall) <= _CLEAR * error or is_slight_rise:
         return Finding("flat", "The loss is flat: its recent change is within its noise.")
     kind = "falling" if fall > 0 else "rising"
     return Finding(kind, f"The loss is {kind}, by {abs(fall):.3g} from the run's middle third to its last.")
@@ -51,7 +53,7 @@ def verdict(run: Snapshot) -> Finding | None:
 
 
 def bottleneck(workers: list[WorkerSnapshot]) -> Finding | None:
-    timed = [worker for worker in workers if worker.rates.batches > 0 and worker.rates.compute > 0]
+    timed = [worker for worker in workers if worker.rates.pace]
     if not timed:
         return None
     slowest = max(timed, key=_pace)
@@ -80,4 +82,4 @@ def bottleneck(workers: list[WorkerSnapshot]) -> Finding | None:
 
 
 def _pace(worker: WorkerSnapshot) -> float:
-    return worker.rates.compute / worker.rates.batches
+    return worker.rates.pace or 0.0

@@ -54,6 +54,7 @@ class GradientWatch(msgspec.Struct):
             if gradient.norm:
                 self.opening_by_parameter.setdefault(name, gradient.norm)
         recent = self.recent.setdefault(worker, [])
+        sampled = math.hypot(*(gradient.norm for gradient in parameters.values()))  # blamed only if it shows the fault
         for norm in norms:
             if norm and len(self.opening) < _OPENING_STEPS:
                 self.opening.append(norm)
@@ -62,19 +63,22 @@ class GradientWatch(msgspec.Struct):
             is_known = start > 0 and len(recent) >= _OPENING_STEPS
             if is_known and level > _EXPLODING * start and loss_fell_by <= 0:
                 told = f"norm {level:.3g}, against {start:.3g} at the start. Lower the learning rate or set clip"
-                yield _finding("exploding", "Gradients are exploding", worker, _largest(parameters), told)
+                culprit = _largest(parameters) if sampled > _EXPLODING * start else None
+                yield _finding("exploding", "Gradients are exploding", worker, culprit, told)
             elif is_known and max([norm, *recent[-_SUSTAINED_STEPS:]]) < _VANISHING * start and loss_fell_by < 0.5:
                 told = f"norm {level:.3g}, against {start:.3g} at the start. Look for dead or saturated units"
-                yield _finding("vanishing", "Gradients are vanishing", worker, self._most_faded(parameters), told)
+                culprit = self._most_faded(parameters) if sampled < _VANISHING * start else None
+                yield _finding("vanishing", "Gradients are vanishing", worker, culprit, told)
             elif norm > max(start, 3 * level) and (usual := _usual_if_spike(norm, recent)):
                 told = f"norm {norm:.3g}, where {usual:.3g} is usual. Look for a bad batch, or set clip"
-                yield _finding("spike", "The gradient spiked", worker, _largest(parameters), told)
+                culprit = _largest(parameters) if math.isclose(sampled, norm, rel_tol=0.01) else None
+                yield _finding("spike", "The gradient spiked", worker, culprit, told)
             recent.append(norm)
             del recent[:-_REMEMBERED_STEPS]
 
     def _most_faded(self, parameters: dict[str, Gradient]) -> str | None:
         first = self.opening_by_parameter
-        return min(first.keys() & parameters.keys(), key=lambda n: (parameters[n].norm / first[n], n), default=None)
+        return min(parameters, key=lambda n: parameters[n].norm / first[n] if n in first else 1.0, default=None)
 
 
 def judge_balance(worker: str, parameters: dict[str, Gradient], matrices: dict[str, int]) -> Finding | None:

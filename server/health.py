@@ -31,7 +31,7 @@ class Health(msgspec.Struct):
         worker, first = event["worker"], run.losses.first
         fresh: dict[str, Gradient] = event.get("_parameters", {})
         fell_by = (first - run.workers[worker].losses.smoothed) / abs(first) if first else 0.0
-        for finding in self.watch.judge_norms(worker, event["norms"], fresh or run.gradients, fell_by):
+        for finding in self.watch.judge_norms(worker, event["norms"], fresh, fell_by):
             self._note(finding, event["seconds"])
         if imbalance := judge_balance(worker, fresh, matrices):
             self._note(imbalance, event["seconds"])
@@ -75,6 +75,8 @@ class Health(msgspec.Struct):
     def _note(self, finding: Finding, seconds: float) -> None:
         earlier = next((f for f in self.findings if (f.kind, f.worker) == (finding.kind, finding.worker)), None)
         count = earlier.count + 1 if earlier else 1
+        if earlier and earlier.parameter and not finding.parameter:  # only sampled batches can name one
+            finding = earlier
         finding = msgspec.structs.replace(finding, count=count, seconds=seconds)
         self.findings = [finding, *(other for other in self.findings if other is not earlier)][:MAX_FINDINGS]
         if count & (count - 1) == 0:  # the 1st, 2nd, 4th, 8th time: a lasting fault must not flood the log

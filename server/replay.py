@@ -52,6 +52,7 @@ def _replay(path: Path) -> Snapshot:
                 findings[event["kind"], event["worker"]] = msgspec.convert(event, Finding)
             for name in event["by"] if event["event"] == "round" else ():  # accepted pushes have no line of their own
                 stats.record({"event": "push", "worker": name, "accepted": True})
+    stats.assess(seconds)
     latest_first = sorted(findings.values(), key=lambda finding: -finding.seconds)
     run = stats.snapshot(status="unfinished", train_seconds=seconds)
     return msgspec.structs.replace(run, findings=latest_first, verdict=None)  # the paired losses are not logged

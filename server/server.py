@@ -307,7 +307,6 @@ class Server:
             meter.update_link()
             if self._link.is_transferring(peer):
                 coordinator.note_transfer(meter.member)
-        coordinator.batch_bytes = self._loader.batch_bytes
         if self._settings.deadline:
             seconds_left = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time()
             if seconds_left <= self._keeper.closing_seconds + FLUSH_SECONDS:

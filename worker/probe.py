@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _SHARE_OF_TIME = 0.004  # for each kind of look
 _LEAST_GAP_SECONDS = 1.0
-_SUSPICIOUS = 5.0  # times the usual norm, or its fraction
+_SUSPICIOUSLY_HIGH, _SUSPICIOUSLY_LOW = 5.0, 1e-4  # times the usual norm
 _MAX_NAME_LENGTH = 200
 
 
@@ -69,8 +69,8 @@ class Probe:
         norm, usual = min(result.norm, 1e30), self._usual_norm
         self._norms.append(norm)
         self._usual_norm += (0.1 if usual else 1.0) * (norm - usual)
-        is_suspicious = usual > 0 and norm > _SUSPICIOUS * max(usual, self._sampled_norm)
-        if is_suspicious and self._alarm.is_due:  # so that a spike can be traced to its parameter
+        is_high = usual > 0 and norm > _SUSPICIOUSLY_HIGH * max(usual, self._sampled_norm)
+        if (is_high or norm < _SUSPICIOUSLY_LOW * usual) and self._alarm.is_due:  # so that the parameter can be named
             with self._alarm.spending(0.0):
                 self._sample(result)
         elif self._routine.is_due and not self._gradients:
