@@ -98,6 +98,7 @@ class _Share:
         except Exception as error:
             reason = traceback.format_exc().strip().encode(errors="replace").decode()
             return Outcome(error=reason, is_not_finite=isinstance(error, FloatingPointError))
+        self._layout.check_buffers()  # ranks whose tensors differ in size cannot exchange them
         self._gradients, self.forward_seconds = result.gradients, result.forward_seconds
         touched = [index for index, gradient in enumerate(result.gradients) if gradient is not None]
         changed = [
