@@ -39,3 +39,21 @@ class Emit:
 
 
 Action = Send | Deliver | Drop | Emit
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._actions: list[Action] = []
+
+    def add(self, action: Action) -> None:
+        self._actions.append(action)
+
+    def send(self, peer: int, message: Message, body: Sequence[Buffer] = ()) -> None:
+        self.add(Send(peer, message, body))
+
+    def emit(self, kind: str, **fields: object) -> None:
+        self.add(Emit({"event": kind, **fields}))
+
+    def take(self) -> list[Action]:
+        taken, self._actions = self._actions, []
+        return taken

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
-from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.errors import PeerError
 from gradwire.core.settings import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import messages
-from gradwire.protocol.limits import MAX_WORKERS
 from gradwire.server import pacing
-from gradwire.server.actions import Action, Drop, Emit, Send
+from gradwire.server.actions import Action, Outbox
 from gradwire.server.crew import Crew
 from gradwire.server.downlink import Downlink
+from gradwire.server.failures import judge_batch
 from gradwire.server.leasing import Caching, Leaser
 from gradwire.server.ledger import Ledger, Ticket
 from gradwire.server.master import Master
 from gradwire.server.measuring import measure
 from gradwire.server.member import Member
-from gradwire.server.planner import Measurements, make_plan
+from gradwire.server.planner import make_plan
 from gradwire.server.progress import Progress
+from gradwire.server.roster import Identity, Roster
 from gradwire.server.rounds import Round
 from gradwire.server.screening import Screen
 from gradwire.server.update_log import UpdateLog
 
+__all__ = ["FLUSH_SECONDS", "SURVEY_SECONDS", "Coordinator", "Identity"]
+
 SURVEY_SECONDS = 0.25
 FLUSH_SECONDS = 5.0
 _ASLEEP_SECONDS = 2.0
-_MAX_STRIKES = 5
-_TRIES_PER_BATCH = 3
-
-
-@dataclass(frozen=True)
-class Identity:
-    incarnation: str
-    frozen_digest: str
 
 
 class Coordinator:
@@ -54,7 +48,6 @@ class Coordinator:
         self.ledger, self.crew = Ledger(), Crew()
         self.rounds = 0
         self.train_seconds = 0.0
-        self.batch_bytes = 0.0
         self.outcome: str | None = None  # "completed" or "stopped"
         self.started = False
         if state:
@@ -63,25 +56,24 @@ class Coordinator:
             self.ledger.load_state_dict(state["ledger"])
             master.load_state_dict(state["master"])
         self._settings, self._identity = settings, identity
-        self._actions: list[Action] = []
+        self._outbox = Outbox()
         self._log = UpdateLog(self.rounds, master.view_checksum)
-        self._downlink = Downlink(master, self._log, self.crew, self._actions)
-        self._leaser = Leaser(self.ledger, self.crew, progress, caching, self._actions)
+        self._downlink = Downlink(master, self._log, self.crew, self._outbox)
+        self._leaser = Leaser(self.ledger, self.crew, progress, caching, self._outbox)
+        parts = (self.crew, self.ledger, self._downlink, self._outbox)
+        self._roster = Roster(identity, *parts, self._orders_for, self._on_revoked)
         self._screen = Screen(master.layout)
         self._round = Round()
         self._unpublished: dict[int, int] = {}  # peer -> its last push that is applied but not in the view
-        self._set_aside: dict[str, str] = {}
         self._to_fill: dict[int, Member] = {}
         self._now = self._surveyed_at = self._published_at = 0.0
         self._stopping: tuple[str, float] | None = None  # the outcome, and when to give up on the last pushes
-        self.plan, self.plan_reason = make_plan(settings, self._measure(), None)
+        self.plan, self.plan_reason = make_plan(settings, measure(self.crew, self.master), None)
 
     # What the caller asks
 
     def take_actions(self) -> list[Action]:
-        actions = list(self._actions)
-        self._actions.clear()
-        return actions
+        return self._outbox.take()
 
     @property
     def wants_tickets(self) -> bool:
@@ -115,30 +107,10 @@ class Coordinator:
         self._to_fill |= self.crew.members
 
     def join(self, peer: int, request: messages.Join) -> Member | None:
-        for earlier in [member for member in self.crew.members.values() if member.worker_id == request.worker_id]:
-            self._dismiss(earlier, "it connected again")
-        if refusal := self._refusal_of(request):
-            self._actions += [Send(peer, messages.Refusal(refusal)), Drop(peer, refusal)]
-            return None
-        member = Member(peer, request.worker_id, self.crew.free_name(printable(request.name)), request.has_data)
-        member.lacks_frozen = request.frozen_digest != self._identity.frozen_digest
-        if (
-            request.version is not None
-            and not member.lacks_frozen
-            and self._log.knows(request.version, request.checksum)
-        ):
-            member.cursor = request.version
-        self.crew.members[peer] = member
-        self._actions.append(Send(peer, messages.Welcome(member.name, self._identity.incarnation)))
-        self._emit("worker", worker=member.name, state="joining")
-        self._catch_up(member)
-        return member
+        return self._roster.admit(peer, request, self.master.layout.fingerprint, self._now)
 
     def leave(self, peer: int, reason: str) -> None:
-        if member := self.crew.members.pop(peer, None):
-            self._revoke(member, present=False)
-            self._downlink.release_copies()
-            self._emit("worker", worker=member.name, state="left", reason=reason)
+        self._roster.remove(peer, reason)
 
     def hear(self, peer: int, message: messages.Message, body: memoryview, now: float) -> None:
         member = self.crew.members.get(peer)
@@ -153,18 +125,19 @@ class Coordinator:
             case messages.Arrived():
                 if message.version >= member.settled_at > 0:
                     member.settled_at, member.active_at = 0, now
-                self._downlink.arrived(member, message)
-                self._catch_up(member)
+                self._downlink.arrived(member, message, now)
+                self._roster.catch_up(member, self._now)
             case messages.Ready() if message.term == member.term and not member.ready:
-                self._on_ready(member)
+                self._roster.confirm_ready(member, now)
+                self._to_fill[peer] = member
             case messages.Failed() if message.term == member.term:
                 self._on_failed(member, message)
             case messages.Diverged():
-                self._emit("resync", worker=member.name)
+                self._outbox.emit("resync", worker=member.name)
                 member.cursor = None
-                self._catch_up(member)
+                self._roster.catch_up(member, self._now)
             case messages.Goodbye():
-                self._dismiss(member, "it said goodbye")
+                self._roster.dismiss(member, "it said goodbye")
 
     def note_unreadable(self, peer: int, lease: messages.Lease, reason: str) -> None:
         """The server could not load this lease's batch."""
@@ -180,8 +153,8 @@ class Coordinator:
     def stop(self, outcome: str = "stopped") -> None:
         if self._stopping is None:
             self._stopping = (outcome, self._now + FLUSH_SECONDS)
-            if self.plan.closing != "batches":
-                self._actions += [Send(member.peer, messages.Flush(drop_leases=True)) for member in self.crew.present]
+            for member in self.crew.present if self.plan.closing != "batches" else ():
+                self._outbox.send(member.peer, messages.Flush(drop_leases=True))
 
     def advance(self, now: float) -> None:
         if self.outcome:
@@ -207,63 +180,16 @@ class Coordinator:
 
     # Workers
 
-    def _refusal_of(self, request: messages.Join) -> str | None:
-        if request.layout_fingerprint != self.master.layout.fingerprint:
-            return "the worker's model differs from the server's"
-        if len(self.crew.members) >= MAX_WORKERS:
-            return f"the run has its limit of {MAX_WORKERS} workers"
-        return self._set_aside.get(request.worker_id)
+    def _orders_for(self, member: Member) -> messages.Orders:
+        return pacing.orders_for(member, self.plan, self.crew, self._round.until)
 
-    def _dismiss(self, member: Member, reason: str) -> None:
-        self._actions.append(Drop(member.peer, reason))
-        self.leave(member.peer, reason)
-
-    def _revoke(self, member: Member, present: bool) -> None:
-        """End the worker's term: its batches go back, and nothing that it still sends for them counts."""
-        for ticket in (*member.leased.values(), *member.computed.values()):
-            self.ledger.give_back(ticket)
-        member.leased, member.computed = {}, {}
-        member.term += 1
-        member.ready, member.restart_due, member.head_start = False, True, 0
+    def _on_revoked(self, member: Member) -> None:
         self._round.expected.discard(member)
         self._to_fill |= self.crew.members
-        if member.present != present:
-            member.present = present
-            self.crew.refresh()
-
-    def _catch_up(self, member: Member) -> None:
-        """Send what the worker's view lacks and, once it lacks nothing, what to do next."""
-        if member.stalled:
-            return
-        if self._downlink.needs_pull(member):
-            if member.ready or member.present or not member.restart_due:
-                self._revoke(member, present=False)
-            member.cursor = None
-            self._downlink.start_pull(member)
-        self._downlink.replay(member)
-        if not self._downlink.is_current(member):
-            return
-        if member.restart_due:
-            self._actions.append(Send(member.peer, messages.Restart(member.term)))
-            member.restart_due, member.orders_due = False, True
-        if member.orders_due:
-            self._actions.append(Send(member.peer, pacing.orders_for(member, self.plan, self.crew, self._round.until)))
-            member.orders_due = False
-
-    def _on_ready(self, member: Member) -> None:
-        if member.stalled:  # it got no updates meanwhile, so it restarts once more when it has them
-            member.stalled = False
-            self._revoke(member, present=False)
-            self._catch_up(member)
-        elif not member.restart_due:
-            if not member.present:
-                self._emit("worker", worker=member.name, state="training")
-            member.ready = member.present = True
-            member.active_at = self._now
-            self.crew.refresh()
-            self._to_fill[member.peer] = member
 
     def _on_computed(self, member: Member, report: messages.Computed) -> None:
+        if ticket := member.leased.get(report.number):
+            member.batch_bytes += 0.2 * (ticket.sent_bytes - member.batch_bytes)
         was_timed = member.pace is not None
         member.time_step(report.seconds)
         if not was_timed:
@@ -276,46 +202,27 @@ class Coordinator:
             self._leaser.mark_cached(member, ticket)
         self._to_fill[member.peer] = member
         place = {"epoch": ticket.epoch, "batch": ticket.index, "shard": ticket.shard, "samples": ticket.samples}
-        self._emit("loss", worker=member.name, loss=report.loss, weight=report.weight, metrics=report.metrics, **place)
+        self._outbox.emit(
+            "loss", worker=member.name, loss=report.loss, weight=report.weight, metrics=report.metrics, **place
+        )
 
     def _on_failed(self, member: Member, failure: messages.Failed) -> None:
         reason = printable(failure.reason, keep_lines=True)
         ticket = member.leased.pop(failure.number, None) or member.computed.pop(failure.number, None)
         if ticket is not None:
             member.active_at = self._now
-            self._emit("failure", worker=member.name, epoch=ticket.epoch, batch=ticket.index, reason=reason)
+            self._outbox.emit("failure", worker=member.name, epoch=ticket.epoch, batch=ticket.index, reason=reason)
             is_news = not ticket.failed_on
             ticket.failed_on.append(member.worker_id)
             self._judge_batch(ticket, f"fails on every worker. On {member.name}:\n{reason}")
-            if is_news and self._strike(member, f"batch after batch fails on it:\n{reason}"):
+            if is_news and self._roster.strike(member, f"batch after batch fails on it:\n{reason}"):
                 return
         if failure.spoiled:
-            self._revoke(member, present=True)
-            self._catch_up(member)
+            self._roster.restart(member, self._now)
 
     def _judge_batch(self, ticket: Ticket, fault: str) -> None:
         self._to_fill |= self.crew.members
-        on_all = all(other.worker_id in ticket.failed_on for other in self.crew.present)
-        if not on_all or len(ticket.failed_on) < _TRIES_PER_BATCH:
-            self.ledger.give_back(ticket)
-            return
-        samples = "" if ticket.indices is None else f" (samples {ticket.indices.tolist()})"
-        verdict = f"batch {ticket.index} of epoch {ticket.epoch}{samples} {fault}"
-        if self.ledger.skipped >= self._settings.skip_batches:
-            raise GradwireError(f"{verdict.rstrip()}\nMend it and resume, or let --skip-batches pass over it.")
-        self._emit("skip", reason=verdict)
-        self.ledger.complete(ticket, skipped=True)
-
-    def _strike(self, member: Member, reason: str, even_alone: bool = False) -> bool:
-        """Whether this fault, on top of those since its last good push, sets the worker aside."""
-        member.strikes += 1
-        others_do_well = any(other.last_push and not other.strikes for other in self.crew.present)
-        if member.strikes < _MAX_STRIKES or not (even_alone or others_do_well):
-            return False
-        self._set_aside[member.worker_id] = reason = f"set aside: {reason}"[-4000:]
-        self._actions.append(Send(member.peer, messages.Refusal(reason)))
-        self._dismiss(member, reason)
-        return True
+        judge_batch(ticket, fault, self.crew, self.ledger, self._settings.skip_batches, self._outbox)
 
     # Pushes and rounds
 
@@ -325,7 +232,7 @@ class Coordinator:
         member.last_push, member.active_at = push.id, self._now
         age = self.rounds - push.base
         if push.term != member.term or not member.ready:
-            self._emit("push", worker=member.name, accepted=False, staleness=age, reason="its leases had lapsed")
+            self._outbox.emit("push", worker=member.name, accepted=False, staleness=age, reason="its leases had lapsed")
             return
         allowed = pacing.allowed_staleness(member, self.plan, self.crew, self._settings.staleness is not None)
         if age > allowed and self.plan.closing != "batches":
@@ -334,12 +241,14 @@ class Coordinator:
         try:
             tickets = self._admit_push(member, push, body)
         except PeerError as error:
-            if not self._strike(member, f"its pushes keep being refused; the last because {error}", even_alone=True):
+            if not self._roster.strike(
+                member, f"its pushes keep being refused; the last because {error}", even_alone=True
+            ):
                 self._refuse(member, age, str(error))
             return
         member.strikes = 0
         self._round.accept(member, push.id, tickets, self._now, pacing.period(self.plan, self.crew))
-        self._emit("push", worker=member.name, accepted=True, staleness=age)
+        self._outbox.emit("push", worker=member.name, accepted=True, staleness=age)
         if self.plan.closing == "push":
             self._close_round()
 
@@ -351,24 +260,15 @@ class Coordinator:
             raise PeerError("it covers batches that the worker does not hold")
         if push.base > self.rounds or (until is not None and push.base != self.rounds):
             raise PeerError("it was computed on another version")
-        contribution, norm = self._screen.open(push, body, sum(ticket.samples for ticket in tickets))
-        # A huge result is believed when another worker got one for the same batch, or when there is no other.
-        is_confirmed = any(ticket.doubted_from - {member.worker_id} for ticket in tickets)
-        if self._screen.is_absurd(norm) and not is_confirmed and len(self.crew.present) > 1:
-            for ticket in tickets:
-                ticket.doubted_from.add(member.worker_id)
-                ticket.failed_on.append(member.worker_id)
-            raise PeerError(f"its norm of {norm:.3g} is absurd for this run")
-        self._screen.remember(norm)
-        self.master.add(contribution)
+        is_alone = len(self.crew.present) == 1
+        self.master.add(self._screen.open(push, body, tickets, member.worker_id, is_alone))
         for number in push.batches:
             member.computed.pop(number, None) or member.leased.pop(number)
         return tickets
 
     def _refuse(self, member: Member, age: int, reason: str) -> None:
-        self._emit("push", worker=member.name, accepted=False, staleness=age, reason=reason)
-        self._revoke(member, present=True)
-        self._catch_up(member)
+        self._outbox.emit("push", worker=member.name, accepted=False, staleness=age, reason=reason)
+        self._roster.restart(member, self._now)
 
     def _close_round(self) -> None:
         closed, ledger = self._round, self.ledger
@@ -387,7 +287,9 @@ class Coordinator:
             self._unpublished[member.peer] = push_id
             member.head_start = max(0, len(member.computed) - lead)  # so that the next pushes arrive together
         rate = factor * self.master.stepper.base_rates[0]
-        self._emit("round", round=self.rounds, samples=ledger.samples, epochs=ledger.epochs_done, lr=rate, by=applied)
+        self._outbox.emit(
+            "round", round=self.rounds, samples=ledger.samples, epochs=ledger.epochs_done, lr=rate, by=applied
+        )
         if self.plan.closing == "push":
             self._round = Round()
         else:
@@ -409,10 +311,10 @@ class Coordinator:
 
     def _open_round(self) -> None:
         self.crew.refresh()
-        plan, reason = make_plan(self._settings, self._measure(), self.plan)
+        plan, reason = make_plan(self._settings, measure(self.crew, self.master), self.plan)
         if str(plan) != str(self.plan) or not self.rounds:
             self.plan_reason = reason
-            self._emit("plan", plan=str(plan), reason=reason)
+            self._outbox.emit("plan", plan=str(plan), reason=reason)
         self.plan, self._round = plan, Round()
         if plan.closing == "batches":
             self._round.until = self.ledger.done_below + plan.round_batches
@@ -423,7 +325,7 @@ class Coordinator:
             member.orders_due = True
             if plan.closing == "batches":
                 member.active_at = self._now
-            self._catch_up(member)
+            self._roster.catch_up(member, self._now)
         self._to_fill |= self.crew.members
 
     def _fill(self) -> None:
@@ -441,7 +343,7 @@ class Coordinator:
                 self._round.expected.discard(member)
             elif not member.flushed:
                 member.flushed = True
-                self._actions.append(Send(member.peer, messages.Flush()))
+                self._outbox.send(member.peer, messages.Flush())
 
     def _wind_down(self, outcome: str, deadline: float) -> None:
         """In lockstep the open round is dropped, so that a resumed run takes the same steps as an unbroken one."""
@@ -468,24 +370,15 @@ class Coordinator:
         self.crew.refresh()
         for member in list(self.crew.members.values()):
             if self._is_overdue(member) and len(self.crew.present) > 1:
-                member.lapses += 1
-                self._revoke(member, present=False)
-                member.stalled = True
-                self._actions.append(Send(member.peer, messages.Restart(member.term)))
-                self._emit("worker", worker=member.name, state="stalled", reason="its leases lapsed")
-            self._catch_up(member)
+                self._roster.stall(member)
+            self._roster.catch_up(member, self._now)
         self._to_fill |= self.crew.members
 
     def _is_overdue(self, member: Member) -> bool:
         until = self._round.until
         held = (*member.leased, *member.computed)
-        owes_work = bool(held) and (until is None or min(held) < until)
+        owes_answer = member.present and not member.ready and not member.restart_due
+        owes_work = owes_answer or (bool(held) and (until is None or min(held) < until))
         if not owes_work or member.settled_at or (until is None and member in self._round.included):
             member.active_at = self._now  # it is waiting for us
         return self._now - member.active_at > pacing.patience(member, self._settings.timeout)
-
-    def _measure(self) -> Measurements:
-        return measure(self.crew, self.master, self.batch_bytes)
-
-    def _emit(self, kind: str, **fields: Any) -> None:
-        self._actions.append(Emit({"event": kind, **fields}))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire.core.plan import Plan
 from gradwire.protocol.messages import Lease
-from gradwire.server.actions import Action, Deliver, Send
+from gradwire.server.actions import Deliver, Outbox, Send
 from gradwire.server.crew import Crew
 from gradwire.server.ledger import Ledger, Ticket
 from gradwire.server.member import Member
@@ -30,11 +30,9 @@ class Caching:
 
 
 class Leaser:
-    def __init__(
-        self, ledger: Ledger, crew: Crew, progress: Progress, caching: Caching | None, actions: list[Action]
-    ) -> None:
+    def __init__(self, ledger: Ledger, crew: Crew, progress: Progress, caching: Caching | None, outbox: Outbox) -> None:
         self.update_bytes = 0  # batches queue behind an update of about this size
-        self._ledger, self._crew, self._progress, self._actions = ledger, crew, progress, actions
+        self._ledger, self._crew, self._progress, self._outbox = ledger, crew, progress, outbox
         self._caching = caching
         self._holders: dict[int, Member] = {}  # by shard
 
@@ -122,7 +120,7 @@ class Leaser:
         factor = self._progress.rate_factor(position, ticket.share, pace, len(member.leased) * pace)
         ledger.take(ticket)
         member.leased[ticket.number] = ticket
-        member.flushed = False
+        member.flushed, ticket.sent_bytes = False, 0
         indices = ticket.indices
         is_held = indices is not None and (
             member.has_data or (member.cached is not None and bool(member.cached[indices].all()))
@@ -138,4 +136,4 @@ class Leaser:
             indices=indices.tolist() if indices is not None and (is_held or keep) else [],
             keep=keep,
         )
-        self._actions.append(Send(member.peer, lease) if is_held else Deliver(member.peer, lease, ticket))
+        self._outbox.add(Send(member.peer, lease) if is_held else Deliver(member.peer, lease, ticket))

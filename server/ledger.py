@@ -24,6 +24,7 @@ class Ticket:
     share: float  # of its epoch
     indices: NDArray[np.int64] | None = None
     content: Any = None  # a stream cannot be read again, so its batch stays here until it is done
+    sent_bytes: int = 0  # with its last lease
     failed_on: list[str] = field(default_factory=list)
     doubted_from: set[str] = field(default_factory=set)  # workers whose result for it looked absurd
 

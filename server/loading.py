@@ -42,7 +42,7 @@ class Unreadable:
 
 def pack_batch(batch: Any) -> Packed:
     encoded = encode_batch(batch)
-    return pack(encoded), len(encoded)
+    return pack(encoded, thorough=True), len(encoded)
 
 
 class Loader:
@@ -86,7 +86,7 @@ class Loader:
                 reason = str(error) if isinstance(error, GradwireError) else describe_exception(error)
                 self._link.post(Unreadable(order.peer, order.lease, reason))
             else:
-                self.batch_bytes += (0.1 if self.batch_bytes else 1) * (len(packed) - self.batch_bytes)
+                order.ticket.sent_bytes = len(packed)
                 self._link.send(order.peer, msgspec.structs.replace(order.lease, batch_bytes=size), [packed])
 
     def _load(self, order: Deliver) -> Packed:

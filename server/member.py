@@ -14,11 +14,20 @@ from gradwire.server.ledger import Ticket
 
 @dataclass
 class LinkFigures:
-    """Rates in bytes a second, as this worker gets them while sharing the server's link."""
+    """Rates are in bytes a second."""
 
-    up_rate: float | None = None
+    up_rate: float | None = None  # while a message is arriving
     down_rate: float | None = None
     round_trip: float = 0.0
+    _deliveries: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    @property
+    def delivery_rate(self) -> float | None:
+        """Of updates from sending to receipt, so with the time that they queue behind batches and other workers."""
+        return statistics.median_low(self._deliveries) if self._deliveries else None
+
+    def time_delivery(self, size: int, seconds: float) -> None:
+        self._deliveries.append(size / max(seconds - self.round_trip, 1e-4))
 
 
 @dataclass(eq=False)
@@ -44,14 +53,16 @@ class Member:
 
     cursor: int | None = None  # the version that it has, or that is on its way
     pulling: int | None = None
-    in_transit: deque[tuple[int, int]] = field(default_factory=deque)  # (version, bytes)
+    in_transit: deque[tuple[int, int, float]] = field(default_factory=deque)  # (version, bytes, when it was sent)
+    arrived_at: float = 0.0
     settled_at: int = 0  # the version that includes its last push
 
     active_at: float = 0.0
     lapses: int = 0
     strikes: int = 0
     pace: float | None = None  # seconds a batch
-    codec_seconds: float = 0.0  # a round
+    codec_history: deque[float] = field(default_factory=lambda: deque(maxlen=7))  # seconds a round
+    batch_bytes: float = 0.0  # as sent, smoothed; none for samples that it holds
     link: LinkFigures = field(default_factory=LinkFigures)
     cached: NDArray[np.bool_] | None = None
     _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=15))
@@ -60,6 +71,16 @@ class Member:
     def has_work(self) -> bool:
         return bool(self.leased or self.computed)
 
+    @property
+    def codec_seconds(self) -> float:
+        return self.codec_history[-1] if self.codec_history else 0.0
+
+    @codec_seconds.setter
+    def codec_seconds(self, seconds: float) -> None:
+        self.codec_history.append(seconds)
+
     def time_step(self, seconds: float) -> None:
-        self._step_seconds.append(max(seconds, 1e-5))
+        """A worker is no faster than its batches arrive."""
+        arrival_seconds = self.batch_bytes / self.link.down_rate if self.link.down_rate else 0.0
+        self._step_seconds.append(max(seconds, arrival_seconds, 1e-5))
         self.pace = statistics.median_low(self._step_seconds)  # a first step is slow, and so is one after a pause

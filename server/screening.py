@@ -8,6 +8,7 @@ from gradwire.compression.registry import decode
 from gradwire.core.errors import PeerError
 from gradwire.core.layout import Layout
 from gradwire.protocol.messages import Push
+from gradwire.server.ledger import Ticket
 from gradwire.server.master import Contribution
 
 _OVERFLOW_NORM = 1e15  # optimizers square their input, and fp32 ends near 1e38
@@ -20,8 +21,8 @@ class Screen:
         self._layout = layout
         self._norms: deque[float] = deque(maxlen=64)
 
-    def open(self, push: Push, body: memoryview, samples: int) -> tuple[Contribution, float]:
-        """The decoded push and its norm, or PeerError."""
+    def open(self, push: Push, body: memoryview, tickets: list[Ticket], sender: str, is_alone: bool) -> Contribution:
+        """The decoded push, or PeerError."""
         if push.weight > _MAX_WEIGHT or push.payload_bytes > len(body):
             raise PeerError("its weight or size is impossible")
         if any(index >= len(self._layout.trained) for index in push.untouched):
@@ -34,12 +35,16 @@ class Screen:
         norm = delta.norm()
         if norm > _OVERFLOW_NORM:
             raise PeerError(f"its norm of {norm:.3g} would overflow")
-        return Contribution(delta, push.weight, samples, frozenset(push.untouched), buffers), norm
-
-    def is_absurd(self, norm: float) -> bool:
-        """Judged against the largest of the run's recent pushes, since honest norms spike too."""
-        largest = max(self._norms, default=0.0)
-        return len(self._norms) >= 2 and 0 < _ABSURD_FACTOR * largest < norm
-
-    def remember(self, norm: float) -> None:
+        # A huge result is believed when another worker got one for the same batch, or when there is no other.
+        if self._is_absurd(norm) and not is_alone and not any(ticket.doubted_from - {sender} for ticket in tickets):
+            for ticket in tickets:
+                ticket.doubted_from.add(sender)
+                ticket.failed_on.append(sender)
+            raise PeerError(f"its norm of {norm:.3g} is absurd for this run")
         self._norms.append(norm)
+        samples = sum(ticket.samples for ticket in tickets)
+        return Contribution(delta, push.weight, samples, frozenset(push.untouched), buffers)
+
+    def _is_absurd(self, norm: float) -> bool:
+        """Judged against the largest of the run's recent pushes, since honest norms spike too."""
+        return len(self._norms) >= 2 and 0 < _ABSURD_FACTOR * max(self._norms) < norm

@@ -7,6 +7,7 @@ import torch
 
 import toy_job
 from gradwire.server import coordinator
+from gradwire.server.actions import Outbox
 from harness import EXACT, MODES, Cluster, read_events, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
 
@@ -100,13 +101,13 @@ def test_each_sample_is_applied_once_an_epoch(mode, workers):
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_async_applies_nothing_staler_than_its_bound(staleness, monkeypatch):
     ages = []
-    emit = coordinator.Coordinator._emit
+    emit = Outbox.emit
 
     def spy(self, kind, **fields):
         ages.extend([fields["staleness"]] if fields.get("accepted") else [])
         emit(self, kind, **fields)
 
-    monkeypatch.setattr(coordinator.Coordinator, "_emit", spy)
+    monkeypatch.setattr(Outbox, "emit", spy)
     assert train(toy_job.job(samples=400), 3, mode="async", staleness=staleness)["samples"] == 400
     assert len(ages) == 40
     assert max(ages) <= staleness
