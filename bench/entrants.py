@@ -1,0 +1,108 @@
+"""Starting each entrant's real processes on the given hosts."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradwire.core.address import Address
+from gradwire.core.values import link_figures
+from gradwire.launch.shaper import Shaper
+from network import INTERFACE, Host
+from workloads import Workload
+
+DDP_VARIANTS = ("plain", "fp16", "powersgd1", "powersgd4", "periodic")
+_PATIENCE_SECONDS = 1800
+
+
+@contextlib.contextmanager
+def started(commands: Sequence[list[str]], **options: Any) -> Iterator[list[subprocess.Popen[str]]]:
+    processes = [subprocess.Popen(command, text=True, **options) for command in commands]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def run_pair(script: str, hosts: Sequence[Host], arguments: Any) -> Iterator[dict[str, Any]]:
+    """Two ranks of a script in this folder. Yields what rank 0 prints."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": INTERFACE if hosts[0].namespace else "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        path, shared = Path(__file__).with_name(script), (Path(folder, "store"), json.dumps(arguments))
+        commands = [host.command(sys.executable, path, rank, host.address, *shared) for rank, host in enumerate(hosts)]
+        with started(commands, stdout=subprocess.PIPE, env=environment) as ranks:
+            yield from map(json.loads, ranks[0].stdout)
+            if any(rank.wait(_PATIENCE_SECONDS) for rank in ranks):
+                raise RuntimeError(f"{script} failed")
+
+
+def run_gradwire(
+    workload: Workload,
+    hosts: Sequence[Host],
+    server_flags: Sequence[object] = (),
+    worker_flags: Sequence[object] = (),
+    proxy: str | None = None,
+    slowdowns: Sequence[float] = (),
+) -> dict[str, Any]:
+    """The server on the first host and a worker on each of the others, from the command line."""
+    server, workers = hosts[0], hosts[1:]
+    gradwire = (sys.executable, "-m", "gradwire")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = dialled = Address(server.address, probe.getsockname()[1])
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "run")
+        if proxy:
+            dialled = stack.enter_context(contextlib.closing(Shaper(address, *link_figures(proxy)))).address
+        options = ["--bind", address, "--min-workers", len(workers), "--out", folder, "--log", "quiet", *server_flags]
+        serve = server.command(*gradwire, "serve", *workload.flags, *options)
+        processes = stack.enter_context(started([serve], stdout=subprocess.DEVNULL))
+        options = ["--server", dialled, "--threads", 1, "--log", "quiet", *worker_flags]
+        if server.namespace:  # off loopback the link is encrypted, as it is for users
+            options += ["--token", _wait_for(folder / "private" / "token", processes[0])]
+        work = [h.command(*gradwire, "work", workload.job, "--name", f"w{i}", *options) for i, h in enumerate(workers)]
+        for command, slowdown in zip(work, slowdowns, strict=False):
+            command[:0] = ["env", f"SLOWDOWN={slowdown}"]
+        before = sum(host.bytes_sent() for host in hosts if host.namespace)
+        processes += stack.enter_context(started(work))
+        if any(process.wait(_PATIENCE_SECONDS) for process in processes):
+            raise RuntimeError("a gradwire process failed")
+        sent = sum(host.bytes_sent() for host in hosts if host.namespace) - before
+        return describe_run(folder) | ({"bytes": sent} if sent else {})
+
+
+def describe_run(folder: Path) -> dict[str, Any]:
+    summary = json.loads((folder / "summary.json").read_text())
+    events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    workers = summary["workers"].values()
+    kinds = ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes", "control_bytes")
+    totalled = (*kinds, "compute_seconds", "encode_seconds", "decode_seconds", "waiting_seconds", "pushes_refused")
+    totals = {name: sum(worker[name] for worker in workers) for name in totalled}
+    return {
+        "seconds": summary["train_seconds"],
+        "loss": summary["validation"]["loss"],
+        "accuracy": summary["validation"]["metrics"]["accuracy"],
+        "bytes": sum(totals[kind] for kind in kinds),
+        "ratio": summary["compression"]["ratio"],
+        "rounds": summary["rounds"],
+        "samples": summary["samples"],
+        "batches": [worker["batches"] for worker in workers],
+        "plans": [f"{e['seconds']:.1f} s: {e['plan']} ({e['reason']})" for e in events if e["event"] == "plan"],
+        **totals,
+    }
+
+
+def _wait_for(path: Path, process: subprocess.Popen[str]) -> Path:
+    while not path.exists():
+        if process.poll() is not None:
+            raise RuntimeError("the server failed")
+        time.sleep(0.05)
+    return path
