@@ -18,7 +18,7 @@ from gradwire.core.settings import Settings
 from gradwire.launch import placement
 from gradwire.server.keys import make_token
 from harness import TOY_JOB, free_port, is_gone, read_model, read_summary, wait_until
-from reference import assert_same_weights, fixed_order, train_alone
+from reference import assert_same_weights, train_alone
 
 ray = pytest.importorskip("ray")
 from gradwire.launch import ray_cluster  # noqa: E402
@@ -26,7 +26,7 @@ from gradwire.launch import ray_cluster  # noqa: E402
 DOOMED_JOB = """
 import json, os, pathlib, sys
 import psutil
-import reference, toy_job
+import toy_job
 
 NOTES = pathlib.Path(os.environ["NOTES"])
 is_doomed, batches = not any(NOTES.glob("killed-*")), 0
@@ -43,7 +43,7 @@ def die_once(batch, training):
         psutil.Process().kill()
     return batch
 
-job = toy_job.job(samples=400, sampler=reference.fixed_order(400), transform=die_once)
+job = toy_job.job(samples=400, sampler=lambda epoch: range(400), transform=die_once)
 """
 
 
@@ -62,8 +62,7 @@ def test_workers_get_the_job_are_restarted_and_are_cleaned_up(shell, tmp_path, m
     for name, text in {"job.py": DOOMED_JOB, **dict.fromkeys(private, token)}.items():
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)
-    for neighbour in (TOY_JOB, Path(TOY_JOB).with_name("reference.py")):
-        shutil.copy(neighbour, project)
+    shutil.copy(TOY_JOB, project)
     monkeypatch.setenv("NOTES", str(tmp_path))
     exact = ("--mode", "sync", "--up", "none", "--down", "none", "--round-batches", 2)
     on_ray = ("--on", "ray", "--worker-cpus", 0.5, "--token", project / "token.txt")
@@ -87,7 +86,7 @@ def test_workers_get_the_job_are_restarted_and_are_cleaned_up(shell, tmp_path, m
 
     assert "worker-1 was lost by Ray (WorkerCrashedError); starting it again" in output
     assert "worker-2 was killed by signal 9; starting it again" in output
-    expected = train_alone(toy_job.job(samples=400, sampler=fixed_order(400)), round_batches=2)
+    expected = train_alone(toy_job.job(samples=400, sampler=lambda epoch: range(400)), round_batches=2)
     assert_same_weights(read_model("out"), expected.state_dict())
     seen = json.loads((tmp_path / "killed-worker-1").read_text())
     assert Path(seen["job"]).is_relative_to(ray_folder.resolve())

@@ -18,9 +18,10 @@ AWKWARD_JOB = """
 import os, pathlib
 import psutil, torch
 from torch import nn
-import reference, toy_job
+import toy_job
 
 RANK = os.environ.get("RANK")
+ORDER = torch.randperm(101, generator=torch.Generator().manual_seed(0)).tolist()
 
 class Awkward(nn.Module):
     def __init__(self):
@@ -62,7 +63,7 @@ def job(fault=""):
                 raise ValueError("a passing fault")
         return batch
 
-    recipe = {"model": Awkward, "loss": loss, "transform": transform, "sampler": reference.fixed_order(101)}
+    recipe = {"model": Awkward, "loss": loss, "transform": transform, "sampler": lambda epoch: ORDER}
     return toy_job.job(samples=101, batch_size=5, **recipe)
 """
 
