@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
@@ -29,8 +30,10 @@ from gradwire.core.job_file import JobSource
 from gradwire.core.optimizer_recipe import OptimizerRecipe
 from gradwire.core.settings import Settings
 from gradwire.core.weights import build_optimizer
+from gradwire.launch.views import Views
 from gradwire.protocol.tokens import Token
 from gradwire.server.keys import make_token
+from gradwire.server.listeners import Callback
 from gradwire.server.planner import choose_mode
 from gradwire.server.preparation import Preparation, check_settings, with_remembered
 from gradwire.server.run_folder import RunFolder
@@ -38,6 +41,8 @@ from gradwire.server.server import Server
 from gradwire.worker.meter import Meter
 from gradwire.worker.session import BatchDone
 from gradwire.worker.worker import Worker
+
+log = logging.getLogger("gradwire")
 
 LossCallback = Callable[[float, str], object]
 NetworkCallback = Callable[[int, int, float, float, int, int], object]
@@ -51,6 +56,7 @@ _NOT_FOR_CLASSES = {
     "checkpoint_every": "use checkpoint_interval, in minutes",
     "args": "there is no job file to receive them",
     "restarts": "it starts processes, so it needs a job file and gradwire.serve or gradwire.work",
+    "plain": "the classes print nothing",
     "log": 'the classes print nothing, and log to logging.getLogger("gradwire")',
 }
 
@@ -135,13 +141,15 @@ class CentralServer:
             folder = stack.enter_context(_run_folder(self._checkpoint_dir, self._given.get("resume", False)))
             stack.enter_context(_THREADS.set_to(self._given.get("threads")))
             stack.enter_context(_modes_kept(self.model))
-            server = Server(self._prepare(folder), Address.parse(self._given["bind"]))
+            prepared = self._prepare(folder)
+            views = Views(prepared.settings, stack)
+            server = Server(prepared, Address.parse(self._given["bind"]))
             stack.callback(server.close)
             stack.callback(setattr, self, "_server", None)
             self._address, self._server = server.address, server
             if self._turn.must_stop:
                 server.stop()
-            return _run_to_its_end(server)
+            return _run_to_its_end(server, views.attach(server, folder, log.info))
 
     def stop(self) -> None:
         """Ask `start()` to save and return. Safe from any thread, from a callback and from a signal handler."""
@@ -314,13 +322,13 @@ class _TorchThreads:
 _THREADS = _TorchThreads()
 
 
-def _run_to_its_end(server: Server) -> dict[str, Any]:
+def _run_to_its_end(server: Server, callbacks: list[Callback]) -> dict[str, Any]:
     """On a thread of its own, so that a KeyboardInterrupt cannot land in the middle of a step."""
     outcome: Future[dict[str, Any]] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(server.run())
+            outcome.set_result(server.run(callbacks))
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -46,15 +46,11 @@ def score(job: Job, model: nn.Module, batch: Any, samples: int) -> Score:
     return Score(loss.reshape(()), float(weight))
 
 
-def job_metrics(job: Job, model: nn.Module, batch: Any) -> dict[str, float]:
-    return {str(name): float(value) for name, value in job.metrics(model, batch).items()} if job.metrics else {}
-
-
 def _to_device(leaf: Any, device: torch.device) -> Any:
     if not isinstance(leaf, Tensor | PackedSequence):
         return leaf
     lacks_doubles = device.type == "mps" and leaf.data.dtype == torch.float64
-    return (leaf.float() if lacks_doubles else leaf).to(device)
+    return (leaf.float() if lacks_doubles else leaf).to(device=device)
 
 
 def _as_rows(field: Any) -> Any:
