@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
-import importlib.util
 import sys
 import traceback
 from collections.abc import Sequence
 
+from gradwire.cli import bench, check, demo, report, status, training, wizard
 from gradwire.core.errors import GradwireError
 from gradwire.core.text import printable
 from gradwire.launch import interrupts
 
-_COMMAND_MODULES = ("demo", "wizard", "training", "check", "status", "report", "bench")
+_COMMAND_MODULES = (demo, wizard, training, check, status, report, bench)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -22,8 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gradwire {importlib.metadata.version('gradwire')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for module in _COMMAND_MODULES:
-        if importlib.util.find_spec(f"gradwire.cli.{module}"):
-            importlib.import_module(f"gradwire.cli.{module}").register(commands)
+        module.register(commands)
     return parser
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import ipaddress
 import socket
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from gradwire.core.address import Address
+from gradwire.core.settings import as_flags
 from gradwire.core.text import command_line
 
+_OF_THIS_MACHINE = ("on", "address", "link", "device", "threads")
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "vEthernet")
 
 
@@ -19,8 +23,10 @@ def join_command(job: str, address: Address, token: str | None) -> str:
     return command_line([*words, *(["--token", token] if token else [])])
 
 
-def resume_command(command: str, job: str, folder: Path) -> str:
-    return command_line(["gradwire", command, _nearby(job), "--out", str(folder), "--resume"])
+def resume_command(command: str, job: str, folder: Path, given: Mapping[str, Any]) -> str:
+    """The run folder remembers the settings, but not those that concern this machine."""
+    flags = as_flags({name: given[name] for name in _OF_THIS_MACHINE if name in given})
+    return command_line(["gradwire", command, _nearby(job), *flags, "--out", str(folder), "--resume"])
 
 
 def reachable(address: Address) -> Address:

@@ -66,20 +66,16 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
                 running.enter_context(terminal.following(lambda: server.snapshot, settings.plain))
                 return server.run(callbacks)
         finally:
-            _sign_off(
-                terminal, server.snapshot, settings, resume_command(command, source.argument, folder.path), folder
-            )
+            resume = resume_command(command, source.argument, folder.path, given)
+            _sign_off(terminal, server.snapshot, settings, resume, folder)
 
 
 def _finished_summary(folder: RunFolder, chosen: Mapping[str, Any]) -> dict[str, Any] | None:
     summary = read_summary(folder.path) if folder.manifest else None
     if summary is None or summary.get("status") != "completed":
         return None
-    return (
-        summary
-        if all(summary["settings"].get(limit) == chosen.get(limit) for limit in ("epochs", "max_time"))
-        else None
-    )
+    has_same_limits = all(summary["settings"].get(limit) == chosen.get(limit) for limit in ("epochs", "max_time"))
+    return summary if has_same_limits else None
 
 
 def _invite(terminal: Terminal, server: Server, source: JobSource, folder: RunFolder) -> None:
@@ -92,9 +88,8 @@ def _invite(terminal: Terminal, server: Server, source: JobSource, folder: RunFo
 
 
 def _sign_off(terminal: Terminal, snapshot: Snapshot, settings: Settings, resume: str, folder: RunFolder) -> None:
-    if snapshot.status not in ("completed", "stopped", "failed") or (
-        snapshot.status == "failed" and not snapshot.rounds
-    ):
+    has_result = snapshot.status in ("completed", "stopped") or (snapshot.status == "failed" and snapshot.rounds)
+    if not has_result:
         return
     terminal.show_result(snapshot)
     terminal.say(f"Saved in {folder.path}")

@@ -25,8 +25,6 @@ from gradwire.server.rounds import Round
 from gradwire.server.screening import Screen
 from gradwire.server.update_log import UpdateLog
 
-__all__ = ["FLUSH_SECONDS", "SURVEY_SECONDS", "Coordinator", "Identity"]
-
 SURVEY_SECONDS = 0.25
 FLUSH_SECONDS = 5.0
 _ASLEEP_SECONDS = 2.0

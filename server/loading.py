@@ -52,7 +52,6 @@ class Loader:
         self._source, self._settings, self._data, self._link = source, settings, data, link
         self._count = 1 if data.is_stream else settings.loaders or self._suitable_count(batch_size)
         self._threads = ThreadPoolExecutor(self._count, "gradwire-loader")
-        self.batch_bytes = 0.0  # as sent, smoothed
         self._local = threading.local()
         self._processes: list[subprocess.Popen[bytes]] = []
 

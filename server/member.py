@@ -71,14 +71,6 @@ class Member:
     def has_work(self) -> bool:
         return bool(self.leased or self.computed)
 
-    @property
-    def codec_seconds(self) -> float:
-        return self.codec_history[-1] if self.codec_history else 0.0
-
-    @codec_seconds.setter
-    def codec_seconds(self, seconds: float) -> None:
-        self.codec_history.append(seconds)
-
     def time_step(self, seconds: float) -> None:
         """A worker is no faster than its batches arrive."""
         arrival_seconds = self.batch_bytes / self.link.down_rate if self.link.down_rate else 0.0

@@ -57,7 +57,7 @@ class Meter:
         member, sent, received = self.member, self._traffic.sent, self._traffic.received
         member.link.down_rate = figures.receive_rate or member.link.down_rate
         if pushes := member.last_push - self._pushes_counted:
-            member.codec_seconds = (figures.encode_seconds + figures.decode_seconds) / pushes
+            member.codec_history.append((figures.encode_seconds + figures.decode_seconds) / pushes)
             self._pushes_counted = member.last_push
         totals = {
             "model_bytes_up": received[Lane.MODEL],

@@ -28,7 +28,7 @@ from gradwire.protocol.link import Broken, Closed, Opened, Received
 from gradwire.protocol.listener import Listener
 from gradwire.server import keys
 from gradwire.server.actions import Deliver, Drop, Emit, Send
-from gradwire.server.coordinator import FLUSH_SECONDS, SURVEY_SECONDS, Coordinator, Identity
+from gradwire.server.coordinator import FLUSH_SECONDS, SURVEY_SECONDS, Coordinator
 from gradwire.server.feeder import Feeder
 from gradwire.server.keeper import Keeper
 from gradwire.server.leasing import Caching
@@ -38,6 +38,7 @@ from gradwire.server.loading import Loader, Unreadable
 from gradwire.server.metering import Meter
 from gradwire.server.preparation import Preparation
 from gradwire.server.progress import Progress
+from gradwire.server.roster import Identity
 from gradwire.server.stats import Stats
 from gradwire.server.summary import make_summary
 

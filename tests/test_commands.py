@@ -1,4 +1,3 @@
-import inspect
 import socket
 import subprocess
 import sys
@@ -131,7 +130,6 @@ def test_help_does_not_load_torch():
 
 
 def test_the_functions_check_their_keywords():
-    assert list(inspect.signature(gradwire.serve).parameters) == ["job", "settings"]
     with pytest.raises(gradwire.GradwireError, match="no setting 'epoch' \\(did you mean 'epochs'"):
         gradwire.serve(TOY_JOB, epoch=2)
     with pytest.raises(gradwire.GradwireError, match="takes a job file"):

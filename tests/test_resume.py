@@ -17,7 +17,6 @@ from gradwire.server import checkpoints, state_file
 from harness import EXACT, MODES, Cluster, read_events, read_model, read_summary, train, wait_until
 from reference import assert_same_weights, fixed_order, train_alone
 
-STORED_RUNS = Path(__file__).with_name("stored_runs")
 
 
 def stop_midway(job, workers=2, **settings):

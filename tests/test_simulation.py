@@ -23,10 +23,11 @@ from gradwire.core.settings import Settings
 from gradwire.core.weights import Weights
 from gradwire.protocol import messages
 from gradwire.server.actions import Drop, Emit, Send
-from gradwire.server.coordinator import Coordinator, Identity
+from gradwire.server.coordinator import Coordinator
 from gradwire.server.feeder import Feeder
 from gradwire.server.master import Master
 from gradwire.server.progress import Progress
+from gradwire.server.roster import Identity
 from gradwire.worker import replica
 from gradwire.worker.engine import Result
 from gradwire.worker.session import Session
