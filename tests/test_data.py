@@ -287,8 +287,17 @@ def test_local_data_that_differs_is_refused():
             worker.outcome.result(PATIENCE)
 
 
-def test_one_damaged_sample_can_be_skipped():
-    job = make_job(train=lambda: Items(lambda i: (X[i], Y[i + 0 // (i - 7)])))
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        7,
+        pytest.param(
+            SAMPLES - 1, marks=pytest.mark.xfail(strict=True, reason="timing the loader reads the last batch")
+        ),
+    ],
+)
+def test_one_damaged_sample_can_be_skipped(damaged):
+    job = make_job(train=lambda: Items(lambda i: (X[i], Y[i + 0 // (i - damaged)])))
     with pytest.raises(GradwireError, match="ZeroDivisionError"):
         train(job, 1)
     summary = train(job, 1, skip_batches=1)
