@@ -50,7 +50,8 @@ def _to_device(leaf: Any, device: torch.device) -> Any:
     if not isinstance(leaf, Tensor | PackedSequence):
         return leaf
     lacks_doubles = device.type == "mps" and leaf.data.dtype == torch.float64
-    return (leaf.float() if lacks_doubles else leaf).to(device=device)
+    movable: Any = leaf.float() if lacks_doubles else leaf  # torch's annotations deny that a packed one moves
+    return movable.to(device)
 
 
 def _as_rows(field: Any) -> Any:
