@@ -35,7 +35,7 @@ def scheduler(source: JobSource, chosen: Mapping[str, Any], config: str | None) 
         yield
         return
     if importlib.util.find_spec("ray") is None:
-        raise UsageError("--on ray needs Ray: pip install 'gradwire[ray]'")
+        raise UsageError("--on ray needs Ray: in gradwire's folder, run pip install '.[ray]'")
     from gradwire.launch import ray_cluster
 
     may_hold_token = [str(name) for name in (chosen.get("token"), config) if name]

@@ -69,13 +69,16 @@ class Loader:
                 process.kill()
 
     def _suitable_count(self, batch_size: int) -> int:
-        length = self._data.length or 0
-        began = time.perf_counter()
-        self._data.batch(range(max(0, length - batch_size), length), seed=0)
-        if time.perf_counter() - began < _SLOW_SECONDS:
+        if not all(self._is_slow_once(batch_size) for _ in range(3)):  # a busy moment must not start processes
             return 1
         copies_that_fit = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
         return max(1, min(_LOADERS_WHEN_SLOW, int(copies_that_fit)))
+
+    def _is_slow_once(self, batch_size: int) -> bool:
+        length, began = self._data.length or 0, time.perf_counter()
+        with contextlib.suppress(GradwireError):  # a damaged sample is for the run to report or skip
+            self._data.batch(range(max(0, length - batch_size), length), seed=0)
+        return time.perf_counter() - began >= _SLOW_SECONDS
 
     def _deliver(self, orders: list[Deliver]) -> None:
         for order in orders:

@@ -289,12 +289,7 @@ def test_local_data_that_differs_is_refused():
 
 @pytest.mark.parametrize(
     "damaged",
-    [
-        7,
-        pytest.param(
-            SAMPLES - 1, marks=pytest.mark.xfail(strict=True, reason="timing the loader reads the last batch")
-        ),
-    ],
+    [7, SAMPLES - 1],
 )
 def test_one_damaged_sample_can_be_skipped(damaged):
     job = make_job(train=lambda: Items(lambda i: (X[i], Y[i + 0 // (i - damaged)])))

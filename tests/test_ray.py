@@ -166,4 +166,4 @@ def test_without_ray_the_extra_is_named(monkeypatch, capsys):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "ray" else find_spec(name))
     assert main(["run", TOY_JOB, "--on", "ray"]) == 2
-    assert "gradwire[ray]" in capsys.readouterr().err
+    assert ".[ray]" in capsys.readouterr().err
