@@ -16,7 +16,6 @@ from workloads import WORKLOADS, Recipe
 RANKS = 2
 PERIOD = 32
 WARM_STEPS = 2  # PowerSGD sends these dense, and DDP rebuilds its buckets
-TIMED_STEPS = 4 * PERIOD
 TIMED_SECONDS = 5.0
 
 
@@ -61,7 +60,8 @@ def trial(rank: int, workload: str, entrant: str, seed: int, whole: bool) -> dic
         return recipe.quality() if rank == 0 else {}
     warm_seconds, warm_bytes = take(range(WARM_STEPS))
     fitting = int(TIMED_SECONDS * WARM_STEPS / warm_seconds)
-    count = max(3, min(TIMED_STEPS, fitting)) if entrant in ("plain", "fp16") else TIMED_STEPS
+    whole_periods = recipe.steps // 5 // PERIOD * PERIOD * (2 if entrant == "limit" else 1)
+    count = max(3, min(whole_periods, fitting)) if entrant in ("plain", "fp16") else whole_periods
     seconds, sent_bytes = take(range(WARM_STEPS, WARM_STEPS + count))
     scale = (recipe.steps - WARM_STEPS) / count
     return {"seconds": warm_seconds + scale * seconds, "bytes": warm_bytes + scale * sent_bytes, "timed_steps": count}

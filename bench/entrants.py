@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -24,12 +25,14 @@ _PATIENCE_SECONDS = 1800
 
 @contextlib.contextmanager
 def started(commands: Sequence[list[str]], **options: Any) -> Iterator[list[subprocess.Popen[str]]]:
-    processes = [subprocess.Popen(command, text=True, **options) for command in commands]
+    """Each gets a process group of its own, so that whatever it starts ends with it."""
+    processes = [subprocess.Popen(command, text=True, start_new_session=True, **options) for command in commands]
     try:
         yield processes
     finally:
         for process in processes:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
 

@@ -7,6 +7,7 @@ import time
 import hivemind
 import torch
 import torch.distributed as dist
+from hivemind.compression import Float16Compression
 
 from workloads import WORKLOADS, Recipe
 
@@ -41,7 +42,7 @@ def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> dict[str, f
         delay_state_averaging=True,
         matchmaking_time=1.5,
         averaging_timeout=20.0,
-        state_averaging_compression=hivemind.Float16Compression(),
+        state_averaging_compression=Float16Compression(),
         averager_opts={"request_timeout": 0.5},
     )
     dist.barrier()

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from load_clients import Model, Swarm, connected
-from load_server import make_job
 
 from gradwire.compression.registry import parse_codec
 from gradwire.core.layout import Layout
+from load_clients import Model, Swarm, connected
+from load_server import make_job
 from output import markdown, parser_for, save
 
 LOCAL_STEPS = 8

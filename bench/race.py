@@ -40,17 +40,25 @@ def averaged(runs: list[Row]) -> Row:
 
 def race(workload: str, link: str, hosts: list[Host], quality: dict[str, Row], options: Any) -> dict[str, Row]:
     proxy = None if hosts[0].namespace else link
-    variants = ["limit", *(() if proxy else DDP_VARIANTS), "limit"]  # before and after, since machines drift
-    timed = list(run_pair("ddp_rank.py", hosts[1:], [[workload, variant, 0, False] for variant in variants]))
-    rows = {"no communication": {"seconds": mean([timed[0]["seconds"], timed[-1]["seconds"]])}}
-    for variant, timing in zip(variants[1:-1], timed[1:-1], strict=True):
+
+    def time_ddp(variants: tuple[str, ...]) -> list[Row]:
+        return list(run_pair("ddp_rank.py", hosts[1:], [[workload, variant, 0, False] for variant in variants]))
+
+    def train(*flags: str) -> Row:
+        seeds = range(options.seeds)
+        return averaged([run_gradwire(WORKLOADS[workload], hosts, ("--seed", seed), flags, proxy) for seed in seeds])
+
+    variants = () if proxy else DDP_VARIANTS
+    *timings, limit_before = time_ddp((*variants, "limit"))
+    ours = train()
+    limit = averaged([limit_before, *time_ddp(("limit",))])  # on both sides of gradwire's runs, since machines drift
+    rows = {"no communication": {"seconds": limit["seconds"], "runs": limit["runs"]}, "gradwire": ours}
+    if ours["runs"][0]["data_bytes"] > min(link_figures(link)[:2]) * limit["seconds"] / 2 and not proxy:
+        rows["gradwire --local-data"] = train("--local-data")  # DDP's ranks have their own data too
+    for variant, timing in zip(variants, timings, strict=True):
         rows[f"DDP {variant}"] = averaged([quality[f"{workload}/{variant}/{s}"] for s in range(options.seeds)]) | timing
-    if options.hivemind and not proxy:
+    if link in options.hivemind and not proxy:
         rows["hivemind"] = averaged(list(run_pair("hivemind_rank.py", hosts[1:], [workload, options.seeds])))
-    entrants = {"gradwire": ()} | ({"gradwire --local-data": ("--local-data",)} if link in options.local_data else {})
-    for name, flags in entrants.items():
-        runs = [run_gradwire(WORKLOADS[workload], hosts, ("--seed", s), flags, proxy) for s in range(options.seeds)]
-        rows[name] = averaged(runs)
     return rows
 
 
@@ -93,8 +101,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["fashion", "text"])
     parser.add_argument("--links", nargs="+", default=LINKS)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--local-data", nargs="*", default=[], metavar="LINK", help="also race --local-data on these")
-    parser.add_argument("--hivemind", action="store_true", help="add hivemind, which you install yourself")
+    parser.add_argument("--hivemind", nargs="+", default=[], metavar="LINK", help="add it there, if you installed it")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     quality = ddp_quality(options.workloads, options.seeds, options.out / "ddp-quality.json")

@@ -78,7 +78,7 @@ class Data:
     def batch(self, indices: Sequence[int], seed: int | None) -> Any:
         if type(self.dataset) is TensorDataset and self._collate is default_collate:
             rows = torch.tensor(indices)
-            return [tensor[rows] for tensor in self.dataset.tensors]
+            return [tensor.index_select(0, rows) for tensor in self.dataset.tensors]
         with seeded(seed), user_code(f"reading samples {list(indices)} of {self._role}()", GradwireError):
             read_many = getattr(self.dataset, "__getitems__", None)
             return self._collated(read_many(list(indices)) if read_many else [self.dataset[i] for i in indices])

@@ -5,7 +5,9 @@ import struct
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradwire.core.errors import PeerError, UsageError
@@ -14,6 +16,7 @@ from gradwire.core.tree import Node, flatten, unflatten
 from gradwire.protocol.limits import MAX_BATCH_BYTES, MAX_SKELETON_BYTES
 
 _LENGTH = struct.Struct("<I")
+_SAMPLE_BYTES = 8192
 _NARROW_INTEGERS = (torch.uint8, torch.int16, torch.int32)
 
 
@@ -21,6 +24,7 @@ class _Stored(msgspec.Struct, array_like=True):
     dtype: str
     wire_dtype: str
     shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=MAX_BATCH_BYTES)]], msgspec.Meta(max_length=32)]
+    is_differenced: bool = False
 
 
 class _Skeleton(msgspec.Struct, array_like=True):
@@ -34,11 +38,14 @@ _DECODER = msgspec.msgpack.Decoder(_Skeleton)
 def encode_batch(batch: Any) -> bytes:
     try:
         root, tensors = flatten(batch)
-        narrowed = [_narrow(tensor) for tensor in tensors]
-        stored = [
-            _Stored(dtype_name(tensor.dtype), dtype_name(narrow.dtype), list(tensor.shape))
-            for tensor, narrow in zip(tensors, narrowed, strict=True)
-        ]
+        stored, narrowed = [], []
+        for tensor in tensors:
+            narrow = _narrow(tensor)
+            differences = _row_differences(narrow)
+            stored.append(
+                _Stored(dtype_name(tensor.dtype), dtype_name(narrow.dtype), list(tensor.shape), differences is not None)
+            )
+            narrowed.append(narrow if differences is None else differences)
         skeleton = msgspec.msgpack.encode(_Skeleton(root, stored))
     except (TypeError, OverflowError) as error:
         raise UsageError(f"a batch cannot travel: {error}") from None
@@ -58,7 +65,10 @@ def decode_batch(data: Buffer) -> Any:
         for stored in skeleton.tensors:
             wire_dtype = DTYPES[stored.wire_dtype]
             end = offset + math.prod(stored.shape) * wire_dtype.itemsize
-            tensors.append(from_raw_bytes(view[offset:end], wire_dtype, stored.shape).to(DTYPES[stored.dtype]))
+            tensor = from_raw_bytes(view[offset:end], wire_dtype, stored.shape)
+            if stored.is_differenced:
+                np.add.accumulate(tensor.numpy(), axis=-2, dtype=np.uint8, out=tensor.numpy())
+            tensors.append(tensor.to(DTYPES[stored.dtype]))
             offset = end
         if offset != len(view):
             raise ValueError("bytes are left over")
@@ -76,3 +86,19 @@ def _narrow(tensor: Tensor) -> Tensor:
         if torch.iinfo(dtype).min <= lowest and highest <= torch.iinfo(dtype).max:
             return tensor.to(dtype)
     return tensor
+
+
+def _row_differences(tensor: Tensor) -> Tensor | None:
+    """Each row of an image minus the row above, where that leaves less for the entropy coder to say."""
+    if tensor.dtype != torch.uint8 or tensor.ndim < 3 or tensor.numel() < _SAMPLE_BYTES:
+        return None
+    pixels = tensor.cpu().numpy()
+    differences = pixels.copy()
+    differences[..., 1:, :] -= pixels[..., :-1, :]
+    return torch.from_numpy(differences) if _entropy(differences) < _entropy(pixels) else None
+
+
+def _entropy(octets: NDArray[np.uint8]) -> float:
+    counts = np.bincount(octets.reshape(-1)[:: octets.size // _SAMPLE_BYTES | 1])
+    shares = counts[counts > 0] / counts.sum()
+    return float(-(shares * np.log(shares)).sum())

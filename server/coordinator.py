@@ -55,7 +55,7 @@ class Coordinator:
             master.load_state_dict(state["master"])
         self._settings, self._identity = settings, identity
         self._outbox = Outbox()
-        self._log = UpdateLog(self.rounds, master.view_checksum)
+        self._log = UpdateLog(self.rounds, master.view_checksum, master.layout.pull_bytes())
         self._downlink = Downlink(master, self._log, self.crew, self._outbox)
         self._leaser = Leaser(self.ledger, self.crew, progress, caching, self._outbox)
         parts = (self.crew, self.ledger, self._downlink, self._outbox)
@@ -280,10 +280,10 @@ class Coordinator:
             applied[member.name] = [batches + 1, samples + ticket.samples]
         self.rounds += 1
         self.train_seconds = self.progress.elapsed
-        lead = min((len(member.computed) for member in closed.included if member.present), default=0)
         for member, push_id in closed.included.items():
             self._unpublished[member.peer] = push_id
-            member.head_start = max(0, len(member.computed) - lead)  # so that the next pushes arrive together
+            waited = self._now - closed.pushed_at[member]
+            member.head_start = round(waited / self.crew.pace_of(member))  # so that the next pushes arrive together
         rate = factor * self.master.stepper.base_rates[0]
         self._outbox.emit(
             "round", round=self.rounds, samples=ledger.samples, epochs=ledger.epochs_done, lr=rate, by=applied

@@ -81,7 +81,7 @@ class Leaser:
     def _refill_level(self, member: Member) -> int:
         """Refilling several at once costs the server fewer wake-ups."""
         depth = self._depth(member)
-        return depth - max(1, depth // 3)
+        return depth - max(1, 2 * depth // 5)
 
     def _lease_next(self, member: Member, plan: Plan) -> bool:
         if len(member.leased) >= self._depth(member):

@@ -27,6 +27,7 @@ from gradwire.protocol.messages import Lease
 from gradwire.server.actions import Deliver
 
 _SLOW_SECONDS = 0.025  # a batch
+_QUICK_SECONDS = 0.002  # batches that load this fast leave together, which saves waking the link for each
 _LOADERS_WHEN_SLOW = 4
 _LENGTH = struct.Struct("<Q")
 
@@ -81,6 +82,7 @@ class Loader:
         return time.perf_counter() - began >= _SLOW_SECONDS
 
     def _deliver(self, orders: list[Deliver]) -> None:
+        began = time.perf_counter()
         for order in orders:
             try:
                 packed, size = self._load(order)
@@ -89,7 +91,9 @@ class Loader:
                 self._link.post(Unreadable(order.peer, order.lease, reason))
             else:
                 order.ticket.sent_bytes = len(packed)
-                self._link.send(order.peer, msgspec.structs.replace(order.lease, batch_bytes=size), [packed])
+                lease = msgspec.structs.replace(order.lease, batch_bytes=size)
+                is_quick, began = time.perf_counter() - began < _QUICK_SECONDS, time.perf_counter()
+                self._link.send(order.peer, lease, [packed], lazily=is_quick and order is not orders[-1])
 
     def _load(self, order: Deliver) -> Packed:
         ticket = order.ticket

@@ -61,11 +61,11 @@ class Member:
     lapses: int = 0
     strikes: int = 0
     pace: float | None = None  # seconds a batch
-    codec_history: deque[float] = field(default_factory=lambda: deque(maxlen=7))  # seconds a round
+    codec_history: deque[float] = field(default_factory=lambda: deque(maxlen=15))  # seconds a round
     batch_bytes: float = 0.0  # as sent, smoothed; none for samples that it holds
     link: LinkFigures = field(default_factory=LinkFigures)
     cached: NDArray[np.bool_] | None = None
-    _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=15))
+    _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=31))
 
     @property
     def has_work(self) -> bool:

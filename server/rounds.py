@@ -20,11 +20,12 @@ class Round:
     expected: set[Member] = field(default_factory=set)
     tickets: list[tuple[Member, Ticket]] = field(default_factory=list)
     included: dict[Member, int] = field(default_factory=dict)  # the id of each contributor's last push
+    pushed_at: dict[Member, float] = field(default_factory=dict)
     deadline: float = math.inf
 
     def accept(self, member: Member, push_id: int, tickets: list[Ticket], now: float, period: float) -> None:
         self.tickets += [(member, ticket) for ticket in tickets]
-        self.included[member] = push_id
+        self.included[member], self.pushed_at[member] = push_id, now
         periods = _GRACE_PERIODS if member in self.expected else _LONE_PERIODS
         self.deadline = min(self.deadline, now + max(periods * period, _MIN_GRACE_SECONDS))
         self.expected.discard(member)

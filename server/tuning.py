@@ -7,9 +7,11 @@ that the link can hide behind computing, the one with the least lag is taken.
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradwire.compression.codec import Shapes
 from gradwire.compression.registry import parse_codec
@@ -24,13 +26,13 @@ _HELD_BACK = 0.03  # at this density, a codec doubles the wait for the next push
 _LINK_SHARE = 0.75  # of a round; the rest is slack for jitter
 _CODEC_SHARE = {True: 0.03, False: 0.08}  # of a worker's time; SGD suffers more from long rounds than Adam does
 _LAG_FOR_A_SLOW_LINK = 32  # steps; past this, one slow link costs the others more than its worker adds
-_WORTH_A_CHANGE = 0.75
+_WORTH_A_CHANGE = 0.7
+_CPU_SECONDS_PER_BYTE = 5e-9  # to encrypt and send, which the worker's own timing of its codecs does not see
 _FIRST_STEPS = 4
 _ASSUMED_STEP_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     steps: int
     up: str
     down: str
@@ -45,7 +47,7 @@ def tune(settings: Settings, measured: Measurements, current: Plan | None) -> tu
         return first, "until the link is measured"
     for path in (measured.slowest, measured.typical):
         costs = _Costs(measured, path)
-        best = costs.best([settings.local_steps] if settings.local_steps else costs.affordable_steps(), ups, downs)
+        best = costs.best(settings.local_steps, ups, downs)
         if costs.lag(best) <= _LAG_FOR_A_SLOW_LINK:
             break
     if current and measured.step_seconds:
@@ -59,32 +61,32 @@ class _Costs:
     def __init__(self, measured: Measurements, path: Path) -> None:
         self._measured, self._path = measured, path
         self._step = measured.step_seconds or _ASSUMED_STEP_SECONDS
-        self._least_steps = measured.codec_seconds / (_CODEC_SHARE[measured.is_adaptive] * self._step)
+        self._sizes: dict[str, float] = {}
 
-    def affordable_steps(self) -> list[int]:
-        least = self._least_steps if self._measured.codec_seconds else _FIRST_STEPS
-        return [steps for steps in _STEPS if steps >= least] or [_STEPS[-1]]
-
-    def best(self, candidates: list[int], ups: list[str], downs: list[str]) -> Choice:
+    def best(self, set_steps: int | None, ups: list[str], downs: list[str]) -> Choice:
+        # A worker takes back its whole push when the update comes, so a push denser than the update sets it back.
+        pairs = list(itertools.product(ups, downs))
+        pairs = [(up, down) for up, down in pairs if _DENSITIES.get(up, 0) <= _DENSITIES.get(down, math.inf)] or pairs
         best: Choice | None = None
-        for steps in candidates:
-            if best and steps / 2 > self.lag(best):
-                break
-            up = self._best_codec(ups, steps, self._path.up_rate)
-            choice = Choice(steps, up, self._best_codec(downs, steps, self._path.down_rate))
-            if self._delay(choice) <= _LINK_SHARE * steps and (best is None or self.lag(choice) < self.lag(best)):
+        for up, down in pairs:
+            least = max(self._delay(up, down) / _LINK_SHARE, 0 if set_steps else self._affordable_steps(up, down))
+            steps = set_steps or _STEPS[min(bisect.bisect_left(_STEPS, least), len(_STEPS) - 1)]
+            choice = Choice(steps, up, down)
+            if steps >= least and (best is None or self.lag(choice) < self.lag(best)):
                 best = choice
-        return best or Choice(candidates[-1], ups[-1], downs[-1])
+        return best or Choice(set_steps or _STEPS[-1], *pairs[-1])
 
     def lag(self, choice: Choice) -> float:
-        return choice.steps / 2 * (1 + _held_back(choice.up) + _held_back(choice.down)) + self._delay(choice)
+        steps, up, down = choice
+        return steps / 2 * (1 + _held_back(up) + _held_back(down)) + self._delay(up, down)
 
     def is_bearable(self, choice: Choice, steps_are_set: bool) -> bool:
         """Looser than what a new choice must meet, so that noise in the measurements changes nothing."""
-        return self._delay(choice) <= choice.steps and (steps_are_set or choice.steps >= 0.7 * self._least_steps)
+        steps, up, down = choice
+        return self._delay(up, down) <= steps and (steps_are_set or steps >= 0.6 * self._affordable_steps(up, down))
 
     def explain(self, choice: Choice) -> str:
-        path, delay = self._path, self._delay(choice)
+        path, delay = self._path, self._delay(choice.up, choice.down)
         step = f"a step takes {format_duration(self._step)}; " if self._measured.step_seconds else ""
         verdict = "hides behind" if delay <= choice.steps else "outlasts"
         return (
@@ -92,18 +94,21 @@ class _Costs:
             f"round trip {format_duration(path.round_trip)}; {format_duration(delay * self._step)} {verdict} the steps"
         )
 
-    def _best_codec(self, specs: list[str], steps: int, rate: float) -> str:
-        fitting = [spec for spec in specs if self._sending(spec, rate) <= _LINK_SHARE / 2 * steps] or specs[-1:]
-        return min(fitting, key=lambda spec: steps / 2 * _held_back(spec) + self._sending(spec, rate))
+    def _affordable_steps(self, up: str, down: str) -> float:
+        seconds = self._measured.codec_seconds + _CPU_SECONDS_PER_BYTE * (self._bytes(up) + self._bytes(down))
+        steps = seconds / (_CODEC_SHARE[self._measured.is_adaptive] * self._step)
+        return steps if self._measured.codec_seconds else max(steps, _FIRST_STEPS)
 
-    def _sending(self, spec: str, rate: float) -> float:
-        return _payload_bytes(spec, self._measured.shapes) / rate / self._step
-
-    def _delay(self, choice: Choice) -> float:
+    def _delay(self, up: str, down: str) -> float:
         """In steps, from a push to its update."""
         path = self._path
-        fixed = (path.round_trip + self._measured.codec_seconds) / self._step
-        return fixed + self._sending(choice.up, path.up_rate) + self._sending(choice.down, path.down_rate)
+        sending = self._bytes(up) / path.up_rate + self._bytes(down) / path.down_rate
+        return (path.round_trip + self._measured.codec_seconds + sending) / self._step
+
+    def _bytes(self, spec: str) -> float:
+        if spec not in self._sizes:
+            self._sizes[spec] = _payload_bytes(spec, self._measured.shapes)
+        return self._sizes[spec]
 
 
 def _held_back(spec: str) -> float:

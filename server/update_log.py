@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from gradwire.server.master import Publication
 
-LOG_BYTES = 2**26
+_MAX_BYTES = 2**26
+_MIN_BYTES = 2**17
 _MAX_ENTRIES = 1024
 
 
@@ -27,11 +28,11 @@ class Entry:
 class UpdateLog:
     """A version is the number of the round after which it was published."""
 
-    def __init__(self, version: int, checksum: int, budget: int = LOG_BYTES) -> None:
+    def __init__(self, version: int, checksum: int, pull_bytes: int) -> None:
         self.version = version
         self.checksum = checksum
         self.latest_size = 0
-        self._budget = budget
+        self._budget = min(_MAX_BYTES, 3 * pull_bytes + _MIN_BYTES)  # nobody replays much more than a pull costs
         self._by_base: dict[int, Entry] = {}
         self._bytes = 0
 

@@ -18,7 +18,6 @@ from harness import EXACT, MODES, Cluster, read_events, read_model, read_summary
 from reference import assert_same_weights, fixed_order, train_alone
 
 
-
 def stop_midway(job, workers=2, **settings):
     with Cluster(job, out="run", min_workers=workers, **settings) as cluster:
         for _ in range(workers):

@@ -25,6 +25,7 @@ from gradwire.core.weights import total_norm
 log = logging.getLogger(__name__)
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LARGEST_HEAP_BLOCK = 31 * 2**20
 _FIRST_LOSS_SCALE = 2.0**14
 _STEPS_TO_DOUBLE_SCALE = 1000
 
@@ -56,6 +57,7 @@ class TorchEngine:
         self._loss_scale = _FIRST_LOSS_SCALE if self._is_scaled else 1.0  # small gradients vanish in fp16
         self._steps_at_scale = 0
         _enter_training_mode(model)
+        _keep_freed_memory()
         model.zero_grad()
         if self._micro_batch < job.batch_size:
             self._warn_of_batch_norm()
@@ -167,6 +169,14 @@ def _enter_training_mode(model: nn.Module) -> None:
     for part in model.children():
         if next(part.children(), None) is not None and any(p.requires_grad for p in part.parameters()):
             _enter_training_mode(part)
+
+
+def _keep_freed_memory() -> None:
+    """Until glibc has seen one large block freed, it gives activations back to the system after each step.
+
+    Loading a dataset frees such a block, but a worker loads none, and would spend its time on page faults.
+    """
+    torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8)
 
 
 def _scaled(gradient: Tensor | None, factor: float) -> Tensor | None:

@@ -25,6 +25,7 @@ from gradwire.worker.probe import Probe
 
 log = logging.getLogger(__name__)
 
+_AMPLE_QUEUE_SECONDS = 0.15  # with this much work in hand, the server need not hear of each batch at once
 _FIRST_REPORT_SECONDS = 0.5  # until the server says otherwise
 
 
@@ -186,7 +187,7 @@ class Session:
         totals["backward_seconds"] += max(0.0, result.backward_seconds)
         metrics = {name: value for name, value in result.metrics.items() if math.isfinite(value)}
         done = messages.Computed(lease.term, lease.number, result.loss, result.weight, seconds, metrics, kept)
-        self._link.send(self._peer, done)
+        self._link.send(self._peer, done, lazily=len(self._leases) * seconds > _AMPLE_QUEUE_SECONDS)
         if self._on_batch:
             self._on_batch(BatchDone(lease.epoch, lease.index, result.loss, self.meter.take("on_batch")))
 
