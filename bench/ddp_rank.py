@@ -10,17 +10,18 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwire.core.weights import fuse
 from network import Host
 from workloads import WORKLOADS, Recipe
 
 RANKS = 2
 PERIOD = 32
 WARM_STEPS = 2  # PowerSGD sends these dense, and DDP rebuilds its buckets
-TIMED_SECONDS = 5.0
+TIMED_SECONDS = 3.0
 
 
 def wrap(entrant: str, model: torch.nn.Module) -> torch.nn.Module:
-    if entrant in ("limit", "periodic"):
+    if entrant in ("limit", "limit-fused", "periodic"):
         return model
     # With several buckets, PowerSGD's chained collectives run in another order on each rank, and gloo aborts.
     one_bucket = {"bucket_cap_mb": 1000} if entrant.startswith("powersgd") else {}
@@ -36,6 +37,8 @@ def wrap(entrant: str, model: torch.nn.Module) -> torch.nn.Module:
 def trial(rank: int, workload: str, entrant: str, seed: int, whole: bool) -> dict[str, float]:
     """A whole run for its quality, or enough steps to time. Every step after the first few costs the same."""
     recipe = Recipe(WORKLOADS[workload], seed, RANKS)
+    if entrant == "limit-fused":
+        fuse(recipe.optimizer)
     model, averager = wrap(entrant, recipe.model), PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1)
     sent = Host().bytes_sent if sys.argv[2] != Host().address else lambda: 0
 
@@ -60,7 +63,7 @@ def trial(rank: int, workload: str, entrant: str, seed: int, whole: bool) -> dic
         return recipe.quality() if rank == 0 else {}
     warm_seconds, warm_bytes = take(range(WARM_STEPS))
     fitting = int(TIMED_SECONDS * WARM_STEPS / warm_seconds)
-    whole_periods = recipe.steps // 5 // PERIOD * PERIOD * (2 if entrant == "limit" else 1)
+    whole_periods = round(recipe.steps / 5 / PERIOD) * PERIOD
     count = max(3, min(whole_periods, fitting)) if entrant in ("plain", "fp16") else whole_periods
     seconds, sent_bytes = take(range(WARM_STEPS, WARM_STEPS + count))
     scale = (recipe.steps - WARM_STEPS) / count

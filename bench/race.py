@@ -19,6 +19,8 @@ from output import markdown, parser_for, save
 from workloads import WORKLOADS
 
 LINKS = ("20mbit", "100mbit", "1000mbit", "50mbit/10mbit", "20mbit,50ms")
+# gradwire switches Adam on the CPU to torch's fused kernel. The second limit shows how much of its speed that is.
+LIMITS = {"no communication": "limit", "no communication, fused": "limit-fused"}
 Row = dict[str, Any]
 
 
@@ -49,13 +51,15 @@ def race(workload: str, link: str, hosts: list[Host], quality: dict[str, Row], o
         return averaged([run_gradwire(WORKLOADS[workload], hosts, ("--seed", seed), flags, proxy) for seed in seeds])
 
     variants = () if proxy else DDP_VARIANTS
-    *timings, limit_before = time_ddp((*variants, "limit"))
+    timings = time_ddp((*variants, *LIMITS.values()))
     ours = train()
-    limit = averaged([limit_before, *time_ddp(("limit",))])  # on both sides of gradwire's runs, since machines drift
-    rows = {"no communication": {"seconds": limit["seconds"], "runs": limit["runs"]}, "gradwire": ours}
-    if ours["runs"][0]["data_bytes"] > min(link_figures(link)[:2]) * limit["seconds"] / 2 and not proxy:
+    # The limits are timed on both sides of gradwire's runs, since machines drift.
+    limits = zip(LIMITS, timings[len(variants) :], time_ddp(tuple(LIMITS.values())), strict=True)
+    rows = {name: averaged([{"seconds": run["seconds"]} for run in runs]) for name, *runs in limits}
+    rows["gradwire"] = ours
+    if ours["runs"][0]["data_bytes"] > 1.5 * min(link_figures(link)[:2]) * rows["no communication"]["seconds"]:
         rows["gradwire --local-data"] = train("--local-data")  # DDP's ranks have their own data too
-    for variant, timing in zip(variants, timings, strict=True):
+    for variant, timing in zip(variants, timings, strict=False):
         rows[f"DDP {variant}"] = averaged([quality[f"{workload}/{variant}/{s}"] for s in range(options.seeds)]) | timing
     if link in options.hivemind and not proxy:
         rows["hivemind"] = averaged(list(run_pair("hivemind_rank.py", hosts[1:], [workload, options.seeds])))

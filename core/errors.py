@@ -13,5 +13,9 @@ class UsageError(GradwireError):
     exit_code = 2
 
 
+class RunFailedError(GradwireError):
+    """A worker's server has ended the run as failed."""
+
+
 class PeerError(GradwireError):
     """The other side sent bytes that are malformed or past a limit."""

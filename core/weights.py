@@ -62,6 +62,8 @@ class Stepper:
             raise UsageError("the job's optimizer holds none of the model's trained weights")
         for frozen in [p for p in self._optimizer.state if not p.requires_grad]:
             del self._optimizer.state[frozen]  # or it would fill every checkpoint
+        if weights.flat.is_cpu:
+            fuse(self._optimizer)
         self.base_rates = [float(group.get("lr") or 0.0) for group in self._optimizer.param_groups]
 
     @property
@@ -110,6 +112,14 @@ class Stepper:
         if isinstance(self._optimizer, torch.optim.SparseAdam):
             return gradient.float() if gradient.is_sparse else gradient.float().to_sparse(1)
         return gradient.to_dense().float().contiguous()
+
+
+def fuse(optimizer: torch.optim.Optimizer) -> None:
+    """Torch's default Adam on the CPU makes some ten passes over the weights. Its fused kernel does the same in one."""
+    for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+        is_left_open = group["fused"] is None and group["foreach"] is None
+        if is_left_open and not group["differentiable"] and not group["capturable"]:
+            group["fused"] = True
 
 
 def _beside(master: Tensor, key: str, state: Tensor) -> Tensor:

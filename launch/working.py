@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gradwire.core.errors import RunFailedError
 from gradwire.core.job_file import JobSource
 from gradwire.core.settings import Settings
-from gradwire.launch.interrupts import stop_with_parent, stopping_on_signal
+from gradwire.launch.interrupts import is_child, stop_with_parent, stopping_on_signal
 from gradwire.launch.threads import cpu_threads
 from gradwire.monitor.terminal import Terminal
 from gradwire.worker.outfit import EngineMaker, make_torch_engine
@@ -21,4 +22,8 @@ def work(source: JobSource, chosen: Mapping[str, Any], make_engine: EngineMaker 
     worker = Worker(source, settings, make_engine=make_engine)
     stop_with_parent(worker.stop, _ORPHAN_SECONDS)
     with Terminal(settings.log), cpu_threads(settings.threads), stopping_on_signal(worker.stop):
-        worker.run()
+        try:
+            worker.run()
+        except RunFailedError:
+            if not is_child() or settings.restarts:  # otherwise the parent is `run`, which tells the cause itself
+                raise

@@ -26,7 +26,6 @@ from gradwire.server.screening import Screen
 from gradwire.server.update_log import UpdateLog
 
 SURVEY_SECONDS = 0.25
-FLUSH_SECONDS = 5.0
 _ASLEEP_SECONDS = 2.0
 
 
@@ -66,7 +65,7 @@ class Coordinator:
         self._to_fill: dict[int, Member] = {}
         self._now = self._surveyed_at = self._published_at = 0.0
         self._stopping: tuple[str, float] | None = None  # the outcome, and when to give up on the last pushes
-        self.plan, self.plan_reason = make_plan(settings, measure(self.crew, self.master), None)
+        self.plan, _ = make_plan(settings, measure(self.crew, self.master), None)
 
     # What the caller asks
 
@@ -81,6 +80,10 @@ class Coordinator:
     def next_deadline(self) -> float:
         publication = self._published_at + self.crew.pace / 2 if self._unpublished else self._round.deadline
         return min(publication if self.plan.closing != "batches" else float("inf"), self._surveyed_at + SURVEY_SECONDS)
+
+    @property
+    def flush_seconds(self) -> float:
+        return pacing.flush_seconds(self.crew, self._log.latest_size)
 
     def waiting_for(self) -> str:
         missing = (self._settings.min_workers or 1) - len(self.crew.present)
@@ -150,7 +153,7 @@ class Coordinator:
 
     def stop(self, outcome: str = "stopped") -> None:
         if self._stopping is None:
-            self._stopping = (outcome, self._now + FLUSH_SECONDS)
+            self._stopping = (outcome, self._now + self.flush_seconds)
             for member in self.crew.present if self.plan.closing != "batches" else ():
                 self._outbox.send(member.peer, messages.Flush(drop_leases=True))
 
@@ -239,9 +242,8 @@ class Coordinator:
         try:
             tickets = self._admit_push(member, push, body)
         except PeerError as error:
-            if not self._roster.strike(
-                member, f"its pushes keep being refused; the last because {error}", even_alone=True
-            ):
+            verdict = f"its pushes keep being refused; the last because {error}"
+            if not self._roster.strike(member, verdict, even_alone=True):
                 self._refuse(member, age, str(error))
             return
         member.strikes = 0
@@ -311,7 +313,6 @@ class Coordinator:
         self.crew.refresh()
         plan, reason = make_plan(self._settings, measure(self.crew, self.master), self.plan)
         if str(plan) != str(self.plan) or not self.rounds:
-            self.plan_reason = reason
             self._outbox.emit("plan", plan=str(plan), reason=reason)
         self.plan, self._round = plan, Round()
         if plan.closing == "batches":

@@ -65,7 +65,8 @@ class Keeper:
             weights = (coordinator.master.true.clone(), list(coordinator.master.buffers))
             self._validating = self._in_background("validation failed", self._validate, *weights, *self._place)
         every = settings.milestone_every
-        if _is_idle(self._writing) and _is_due(self._saved, position, settings.checkpoint_every, every):
+        is_due = _is_idle(self._writing) and _is_due(self._saved, position, settings.checkpoint_every, every)
+        if is_due and coordinator.master.is_finite():  # `async` may diverge before an update shows it
             arguments = (map_tensors(self._state(), torch.clone), coordinator.rounds, self._is_milestone())
             self._writing = self._in_background("no checkpoint was written", self._write, *arguments)
             self._saved = position
@@ -74,7 +75,7 @@ class Keeper:
         """The model comes first, since it is the smaller file and the one that the user came for."""
         self.close()
         coordinator, prepared = self._coordinator, self._prepared
-        if failed and not (coordinator.rounds and math.isfinite(float(coordinator.master.true.sum()))):
+        if failed and not (coordinator.rounds and coordinator.master.is_finite()):
             return
         self._load_into_model(coordinator.master.true, coordinator.master.buffers)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,9 @@ class Master:
         self._published_buffers = list(self.buffers)
         buffer_bytes = b"".join(raw_bytes(self.buffers[index]) for index in changed)
         return Publication(payload, changed, buffer_bytes, self.view_checksum)
+
+    def is_finite(self) -> bool:
+        return all(math.isfinite(extreme) for extreme in self.true.aminmax())
 
     def copy_for_pull(self) -> list[Buffer]:
         return [raw_bytes(tensor) for tensor in (self.view.clone(), *self._published_buffers)]

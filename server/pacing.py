@@ -11,6 +11,7 @@ from gradwire.server.member import Member
 
 _NEARLY_AS_FAST = 0.75
 _PATIENCE_STEPS = 10
+_MIN_FLUSH_SECONDS, _MAX_FLUSH_SECONDS = 3.0, 20.0
 _NO_LIMIT = 2**31
 
 
@@ -46,6 +47,12 @@ def allowed_staleness(member: Member, plan: Plan, crew: Crew, is_explicit: bool)
 def patience(member: Member, timeout: float) -> float:
     """Seconds without progress before leases lapse. It doubles with each lapse, so a long step gets through."""
     return max(timeout, _PATIENCE_STEPS * (member.pace or 0)) * 2.0 ** min(member.lapses, 10)
+
+
+def flush_seconds(crew: Crew, update_bytes: int) -> float:
+    """How long a stopping run waits for the last pushes. Bounded, since a spot instance gives only half a minute."""
+    needed = crew.pace + (transfer_seconds(crew.fastest, update_bytes) if crew.fastest else 0.0)
+    return min(_MAX_FLUSH_SECONDS, _MIN_FLUSH_SECONDS + 2 * needed)
 
 
 def orders_for(member: Member, plan: Plan, crew: Crew, until: int | None) -> Orders:

@@ -28,7 +28,7 @@ from gradwire.protocol.link import Broken, Closed, Opened, Received
 from gradwire.protocol.listener import Listener
 from gradwire.server import keys
 from gradwire.server.actions import Deliver, Drop, Emit, Send
-from gradwire.server.coordinator import FLUSH_SECONDS, SURVEY_SECONDS, Coordinator
+from gradwire.server.coordinator import SURVEY_SECONDS, Coordinator
 from gradwire.server.feeder import Feeder
 from gradwire.server.keeper import Keeper
 from gradwire.server.leasing import Caching
@@ -310,7 +310,7 @@ class Server:
                 coordinator.note_transfer(meter.member)
         if self._settings.deadline:
             seconds_left = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time()
-            if seconds_left <= self._keeper.closing_seconds + FLUSH_SECONDS:
+            if seconds_left <= self._keeper.closing_seconds + coordinator.flush_seconds:
                 coordinator.stop()
         self._untold += self._stats.take_findings()
         if not self._stop_reason and (reason := self._stats.stop_reason()):

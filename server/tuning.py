@@ -83,7 +83,7 @@ class _Costs:
     def is_bearable(self, choice: Choice, steps_are_set: bool) -> bool:
         """Looser than what a new choice must meet, so that noise in the measurements changes nothing."""
         steps, up, down = choice
-        return self._delay(up, down) <= steps and (steps_are_set or steps >= 0.6 * self._affordable_steps(up, down))
+        return self._delay(up, down) <= steps and (steps_are_set or steps >= 0.75 * self._affordable_steps(up, down))
 
     def explain(self, choice: Choice) -> str:
         path, delay = self._path, self._delay(choice.up, choice.down)

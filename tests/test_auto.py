@@ -48,7 +48,7 @@ def test_the_link_hides_behind_the_steps(megabits, weights, step):
 
 
 def test_a_slower_link_gets_fewer_bytes_a_step_and_a_fast_one_the_gentlest_setting():
-    plans = [plan_for(measured(megabits, step=1)) for megabits in (0.1, 1, 20, 1000, 100_000)]
+    plans = [plan_for(measured(megabits, step=2)) for megabits in (0.05, 0.5, 10, 500, 100_000)]
     costs = [(size(plan.up) + size(plan.down)) / plan.local_steps for plan in plans]
     assert costs == sorted(set(costs))
     assert (plans[-1].local_steps, plans[-1].up, plans[-1].down) == (1, "none", "none")

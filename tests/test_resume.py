@@ -72,7 +72,7 @@ def test_a_time_limit_anneals_ends_the_run_and_can_be_extended():
 
 
 def test_a_deadline_stops_the_run_with_a_checkpoint():
-    summary = train(toy_job.job(), out="run", epochs=1e6, deadline=datetime.now() + timedelta(seconds=7))
+    summary = train(toy_job.job(), out="run", epochs=1e6, deadline=datetime.now() + timedelta(seconds=5))
     assert summary["status"] == "stopped"
     assert rolling()
 

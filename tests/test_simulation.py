@@ -77,7 +77,7 @@ class World:
             "async": {"staleness": pick.choice([None, 0, 2])},
             "local": {"local_steps": pick.randint(1, 4)},
         }[mode]
-        self.settings = Settings(mode=mode, up="none", down="none", timeout=2.0, seed=seed, **options)
+        self.settings = Settings(mode=mode, up="none", down="none", timeout=0.6, seed=seed, **options)
         self.now, self.queue, self.ids = 1.0, [], itertools.count(1)
         self.workers, self.peers = [], {}
         self.checkpoint = None
@@ -131,9 +131,9 @@ class World:
         elif kind == "crash":
             self.start_server()
         elif kind == "jam":
-            worker.last_arrival["up", messages.Lane.MODEL] = self.now + self.random.uniform(0.5, 8)
+            worker.last_arrival["up", messages.Lane.MODEL] = self.now + self.random.uniform(0.2, 3)
         elif kind == "freeze":
-            worker.busy_until = self.now + self.random.uniform(0.5, 8)
+            worker.busy_until = self.now + self.random.uniform(0.2, 3)
         else:
             worker.alive &= kind == "cut"
             self.later(self.now + self.random.uniform(0, 1), self.at_server, self.core, worker.peer, None, None)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from gradwire.compression.registry import parse_codec
 from gradwire.core.address import Address
 from gradwire.core.devices import pick_device
-from gradwire.core.errors import GradwireError, PeerError, UsageError
+from gradwire.core.errors import GradwireError, PeerError, RunFailedError, UsageError
 from gradwire.core.job_file import JobSource, open_job
 from gradwire.core.settings import Settings
 from gradwire.core.text import format_duration, printable
@@ -135,7 +135,7 @@ class Worker:
         if self._settings.stay:
             self._begin_waiting()
         elif end.status == "failed":
-            raise GradwireError(f"the run failed on the server: {reason}")
+            raise RunFailedError(f"the run failed on the server: {reason}")
         else:
             self.stop()
 
