@@ -1,14 +1,17 @@
 """One of two hivemind peers: local steps, averaged in the background in fp16. Relays and NAT traversal are off."""
 
 import json
+import os
 import sys
 import time
 
 import hivemind
+import psutil
 import torch
 import torch.distributed as dist
 from hivemind.compression import Float16Compression
 
+from network import Host
 from workloads import WORKLOADS, Recipe
 
 RANKS = 2
@@ -30,7 +33,7 @@ def connect(rank: int, address: str) -> hivemind.DHT:
     return first or hivemind.DHT(initial_peers=peers[0], **options)
 
 
-def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> dict[str, float]:
+def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> None:
     recipe = Recipe(WORKLOADS[workload], seed, RANKS)
     optimizer = hivemind.Optimizer(
         dht=dht,
@@ -46,28 +49,28 @@ def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> dict[str, f
         averager_opts={"request_timeout": 0.5},
     )
     dist.barrier()
-    began = time.perf_counter()
+    sent, began = Host().bytes_sent(), time.perf_counter()
     for step in range(recipe.steps):
         next(recipe.losses(recipe.model, step, [rank])).backward()
         optimizer.step()
         optimizer.zero_grad()
     dist.barrier()
-    seconds, rounds = time.perf_counter() - began, optimizer.local_epoch
-    optimizer.shutdown()
-    return {"seconds": seconds, "rounds": rounds, **recipe.quality()}
+    seconds, sent_by_both = time.perf_counter() - began, torch.tensor(Host().bytes_sent() - sent)
+    dist.all_reduce(sent_by_both)
+    result = {"seconds": seconds, "bytes": int(sent_by_both), "rounds": optimizer.local_epoch, **recipe.quality()}
+    if rank == 0:
+        print(json.dumps(result), flush=True)
+    dist.barrier()
+    for child in psutil.Process().children(recursive=True):  # its own shutdown waits for a round that never comes
+        child.kill()
+    os._exit(0)
 
 
 def main() -> None:
-    rank, address, store, (workload, seeds) = int(sys.argv[1]), sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
+    rank, address, store, (workload, seed) = int(sys.argv[1]), sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-    dht = connect(rank, address)
-    for seed in range(seeds):
-        result = trial(dht, rank, workload, seed)
-        if rank == 0:
-            print(json.dumps(result), flush=True)
-    dist.barrier()
-    dht.shutdown()
+    trial(connect(rank, address), rank, workload, seed)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ def race(workload: str, link: str, hosts: list[Host], quality: dict[str, Row], o
     for variant, timing in zip(variants, timings, strict=False):
         rows[f"DDP {variant}"] = averaged([quality[f"{workload}/{variant}/{s}"] for s in range(options.seeds)]) | timing
     if link in options.hivemind and not proxy:
-        rows["hivemind"] = averaged(list(run_pair("hivemind_rank.py", hosts[1:], [workload, options.seeds])))
+        trials = (run_pair("hivemind_rank.py", hosts[1:], [workload, seed]) for seed in range(options.seeds))
+        rows["hivemind"] = averaged([run for trial in trials for run in trial])
     return rows
 
 
