@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -14,9 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import filelock
 import msgspec
-import platformdirs
 import torch
 from torch import nn
 
@@ -24,15 +21,16 @@ from gradwire.core import values
 from gradwire.core.address import Address
 from gradwire.core.config import gather_settings
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.core.files import write_private
 from gradwire.core.job import Job
 from gradwire.core.job_file import JobSource
+from gradwire.core.loss import as_job_loss
 from gradwire.core.optimizer_recipe import OptimizerRecipe
 from gradwire.core.settings import Settings
 from gradwire.core.weights import build_optimizer
+from gradwire.launch.threads import cpu_threads
 from gradwire.launch.views import Views
 from gradwire.protocol.tokens import Token
-from gradwire.server.keys import make_token
+from gradwire.server.keys import users_token
 from gradwire.server.listeners import Callback
 from gradwire.server.planner import choose_mode
 from gradwire.server.preparation import Preparation, check_settings, with_remembered
@@ -100,7 +98,7 @@ class CentralServer:
             val=None if val is None else lambda: val,
             optimizer=_optimizer_maker(optimizer),
             batch_size=batch_size,
-            **fields | {"loss": _as_job_loss(fields.get("loss"))},
+            **fields | {"loss": as_job_loss(fields.get("loss"))},
         )
         self._given = _gather("serve", settings, bind=(ip, port), token=token, insecure=insecure or None)
         self._given["checkpoint_every"] = 60 * _minutes(checkpoint_interval)
@@ -138,8 +136,9 @@ class CentralServer:
     def start(self) -> dict[str, Any]:
         """Train until `stop()` or a limit, and return the summary. Ctrl-C saves the run before it is raised."""
         with self._turn, contextlib.ExitStack() as stack:
-            folder = stack.enter_context(_run_folder(self._checkpoint_dir, self._given.get("resume", False)))
-            stack.enter_context(_THREADS.set_to(self._given.get("threads")))
+            folder = RunFolder(None, "run", self._given.get("resume", False), self._checkpoint_dir)
+            stack.callback(folder.release)
+            stack.enter_context(cpu_threads(self._given.get("threads")))
             stack.enter_context(_modes_kept(self.model))
             prepared = self._prepare(folder)
             views = Views(prepared.settings, stack)
@@ -162,7 +161,7 @@ class CentralServer:
         if secure and is_insecure:
             raise UsageError("secure=True and insecure=True contradict each other")
         if secure and not has_token:
-            self._given["token"] = _users_token()
+            self._given["token"] = users_token()
         elif not (has_token or is_insecure or self._address.is_loopback()):
             raise UsageError(
                 f"others can reach {self._address}: pass secure=True and give the nodes server.token, "
@@ -200,7 +199,7 @@ class TrainingNode:
     ) -> None:
         self.model = _checked_model(model)
         # A copy, so that a server and several nodes can be given the same object.
-        self._job = Job(model=lambda: copy.deepcopy(model), train=list, loss=_as_job_loss(loss), transform=transform)
+        self._job = Job(model=lambda: copy.deepcopy(model), train=list, loss=as_job_loss(loss), transform=transform)
         given = _gather("work", settings, server=server_address, token=token, device=device and str(device))
         if given.get("local_data"):
             raise UsageError("a TrainingNode has no dataset of its own, so it takes no local_data")
@@ -209,7 +208,7 @@ class TrainingNode:
         if secure and "token" not in given:
             if not Address.parse(given["server"]).is_loopback():
                 raise UsageError("secure=True needs the server's token: pass its server.token as token=")
-            given["token"] = _users_token()
+            given["token"] = users_token()
         self._settings = Settings(**given)
         self._collects_metrics = collect_metrics
         self._worker: Worker | None = None
@@ -217,7 +216,7 @@ class TrainingNode:
 
     def train(self, loss_callback: LossCallback | None = None, network_callback: NetworkCallback | None = None) -> None:
         """Wait for the server, and compute until it ends or `stop()` is called."""
-        with self._turn, _THREADS.set_to(self._settings.threads):
+        with self._turn, cpu_threads(self._settings.threads):
             source = JobSource(type(self.model).__name__, self._job_from)
             reported = network_callback if self._collects_metrics else None
             self._worker = worker = _ReportingWorker(source, self._settings, loss_callback, reported)
@@ -297,31 +296,6 @@ class _Turn:
         self._lock.release()
 
 
-class _TorchThreads:
-    """Calls overlap in any order, so each puts back the count from before the first."""
-
-    def __init__(self) -> None:
-        self._lock, self._holders, self._original = threading.Lock(), 0, 1
-
-    @contextlib.contextmanager
-    def set_to(self, count: int | None) -> Iterator[None]:
-        with self._lock:
-            self._original = self._original if self._holders else torch.get_num_threads()
-            self._holders += 1
-        try:
-            if count:
-                torch.set_num_threads(count)
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if count:
-                    torch.set_num_threads(self._original)
-
-
-_THREADS = _TorchThreads()
-
-
 def _run_to_its_end(server: Server, callbacks: list[Callback]) -> dict[str, Any]:
     """On a thread of its own, so that a KeyboardInterrupt cannot land in the middle of a step."""
     outcome: Future[dict[str, Any]] = Future()
@@ -344,29 +318,6 @@ def _run_to_its_end(server: Server, callbacks: list[Callback]) -> dict[str, Any]
 
 
 @contextlib.contextmanager
-def _run_folder(parent: Path, resume: bool) -> Iterator[RunFolder]:
-    """The next of run-1, run-2, ..., or the latest to resume."""
-    numbers = (path.name.removeprefix("run-") for path in parent.glob("run-*"))
-    latest = max((int(number) for number in numbers if number.isdecimal()), default=0)
-    resumes = resume and latest > 0
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        for path in (parent / f"run-{number}" for number in itertools.count(latest + (not resumes))):
-            with contextlib.suppress(FileExistsError):  # another server took this number meanwhile
-                path.mkdir(exist_ok=resumes)
-                break
-    except OSError as error:
-        raise UsageError(f"cannot use checkpoint_dir {parent}: {error}") from None
-    folder = RunFolder(str(path), "run", resume)
-    try:
-        yield folder
-    finally:
-        folder.release()
-        with contextlib.suppress(OSError):
-            path.rmdir()  # only if the server never started
-
-
-@contextlib.contextmanager
 def _modes_kept(model: nn.Module) -> Iterator[None]:
     """Validation puts the model in eval mode."""
     modes = [(module, module.training) for module in model.modules()]
@@ -375,19 +326,6 @@ def _modes_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def _users_token() -> str:
-    """One token for each user of a machine, so that `secure=True` needs nothing more where both sides run on it."""
-    path = platformdirs.user_config_path("gradwire", appauthor=False) / "token"
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                write_private(path, make_token())
-    except OSError as error:
-        raise UsageError(f"cannot keep a token in {path.parent}: {error}") from None
-    return str(path)
 
 
 def _gather(command: str, settings: Mapping[str, Any], **own: Any) -> dict[str, Any]:
@@ -417,20 +355,3 @@ def _optimizer_maker(optimizer: Any) -> Any:
     # A run moves its optimizer to the master weights, so it gets a copy over the same parameters.
     same = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
     return lambda _: copy.deepcopy(optimizer, dict(same))
-
-
-def _as_job_loss(loss: Any) -> Any:
-    """One of torch's criteria, such as `nn.MSELoss()`, takes outputs and labels, not a model and a batch."""
-    if not isinstance(loss, nn.modules.loss._Loss):
-        return loss
-
-    def on_batch(model: nn.Module, batch: Any) -> Any:
-        inputs, labels = (batch["input_ids"], batch["labels"]) if isinstance(batch, Mapping) else batch
-        outputs = model(inputs)
-        if outputs.ndim > 2 and outputs.shape[:-1] == labels.shape:  # a class for each token
-            outputs, labels = outputs.flatten(0, -2), labels.flatten()
-        if hasattr(loss, "ignore_index") and not labels.is_floating_point():
-            return loss(outputs, labels), int((labels != loss.ignore_index).sum())
-        return loss(outputs, labels)
-
-    return on_batch

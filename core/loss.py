@@ -46,6 +46,23 @@ def score(job: Job, model: nn.Module, batch: Any, samples: int) -> Score:
     return Score(loss.reshape(()), float(weight))
 
 
+def as_job_loss(loss: Any) -> Any:
+    """One of torch's criteria, such as `nn.MSELoss()`, takes outputs and labels, not a model and a batch."""
+    if not isinstance(loss, nn.modules.loss._Loss):
+        return loss
+
+    def on_batch(model: nn.Module, batch: Any) -> Any:
+        inputs, labels = (batch["input_ids"], batch["labels"]) if isinstance(batch, Mapping) else batch
+        outputs = model(inputs)
+        if outputs.ndim > 2 and outputs.shape[:-1] == labels.shape:  # a class for each token
+            outputs, labels = outputs.flatten(0, -2), labels.flatten()
+        if hasattr(loss, "ignore_index") and not labels.is_floating_point():
+            return loss(outputs, labels), int((labels != loss.ignore_index).sum())
+        return loss(outputs, labels)
+
+    return on_batch
+
+
 def _to_device(leaf: Any, device: torch.device) -> Any:
     if not isinstance(leaf, Tensor | PackedSequence):
         return leaf

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from gradwire.core.address import Address
@@ -21,6 +22,19 @@ def make_token() -> str:
     keys = ServerKeys.generate()
     _write_secret(_ahead_of_time_path(keys.token), keys)
     return keys.token.text()
+
+
+def users_token() -> str:
+    """One token for each user of a machine, so that `secure=True` needs nothing more where both sides run on it."""
+    path = _config_folder() / "token"
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                write_private(path, make_token())
+    except OSError as error:
+        raise UsageError(f"cannot keep a token in {path.parent}: {error}") from None
+    return str(path)
 
 
 def token_path(run_folder: Path) -> Path:
@@ -57,7 +71,11 @@ def _secret_path(run_folder: Path) -> Path:
 
 def _ahead_of_time_path(token: Token) -> Path:
     name = hashlib.sha256(token.server_public).hexdigest()[:16]
-    return platformdirs.user_config_path("gradwire", appauthor=False) / "keys" / name
+    return _config_folder() / "keys" / name
+
+
+def _config_folder() -> Path:
+    return platformdirs.user_config_path("gradwire", appauthor=False)
 
 
 def _write_secret(path: Path, keys: ServerKeys) -> None:

@@ -39,12 +39,12 @@ class Manifest(msgspec.Struct, kw_only=True):
     best: Validation | None = None  # of best.pt, which may be newer than the last checkpoint
 
 
-def choose_folder(out: str | None, job_name: str, resume: bool) -> Path:
+def choose_folder(out: str | None, job_name: str, resume: bool, parent: Path = _RUNS) -> Path:
     if out:
         return Path(out).expanduser()
     pattern = re.compile(re.escape(job_name) + r"-(\d+)")
-    taken = [int(match[1]) for path in _RUNS.glob("*") if (match := pattern.fullmatch(path.name))]
-    return _RUNS / f"{job_name}-{max(taken) + (not resume) if taken else 1}"
+    taken = [int(match[1]) for path in parent.glob("*") if (match := pattern.fullmatch(path.name))]
+    return parent / f"{job_name}-{max(taken) + (not resume) if taken else 1}"
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
@@ -55,9 +55,9 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 class RunFolder:
-    def __init__(self, out: str | None, job_name: str, resume: bool) -> None:
+    def __init__(self, out: str | None, job_name: str, resume: bool, parent: Path = _RUNS) -> None:
         """Makes nothing yet, so that a mistake in the job leaves no empty folder behind."""
-        self.path = choose_folder(out, job_name, resume)
+        self.path = choose_folder(out, job_name, resume, parent)
         self.manifest: Manifest | None = None
         self._numbered_as = None if out or resume else job_name
         self._lock: filelock.BaseFileLock | None = None
@@ -74,7 +74,7 @@ class RunFolder:
     def create(self) -> None:
         try:
             while self._numbered_as and not _make_new(self.path):  # another run took this number meanwhile
-                self.path = choose_folder(None, self._numbered_as, resume=False)
+                self.path = choose_folder(None, self._numbered_as, resume=False, parent=self.path.parent)
             self.path.mkdir(parents=True, exist_ok=True)
             if self._lock is None:
                 self._acquire()
