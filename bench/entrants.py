@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from typing import Any
 from gradwire.core.address import Address
 from gradwire.core.values import link_figures
 from gradwire.launch.shaper import Shaper
-from network import INTERFACE, Host
+from network import INTERFACE, Host, free_port
 from workloads import Workload
 
 DDP_VARIANTS = ("plain", "fp16", "powersgd1", "powersgd4", "periodic")
@@ -59,8 +58,7 @@ def run_gradwire(
     """The server on the first host and a worker on each of the others, from the command line."""
     server, workers = hosts[0], hosts[1:]
     gradwire = (sys.executable, "-m", "gradwire")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = dialled = Address(server.address, probe.getsockname()[1])
+    address = dialled = Address(server.address, free_port())
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "run")
         if proxy:

@@ -10,7 +10,6 @@ rounds, so it includes the push's 8 batches, reports and update; "decoding" is t
 """
 
 import json
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,11 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 
 from gradwire.compression.registry import parse_codec
 from gradwire.core.layout import Layout
 from load_clients import Model, Swarm, connected
 from load_server import make_job
+from network import free_port
 from output import markdown, parser_for, save
 
 LOCAL_STEPS = 8
@@ -64,11 +65,6 @@ def model_for(case: Case) -> Model:
     )
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def server_settings(case: Case, address: str, folder: str) -> dict[str, Any]:
     plan = {"mode": "local", "local_steps": LOCAL_STEPS, "up": f"topk:{case.up:g}", "down": f"topk:{case.down:g}"}
     outer = {"outer_lr": 0.8, "outer_momentum": 0.5}
@@ -100,7 +96,7 @@ def drive(swarm: Swarm, server: subprocess.Popen[bytes], seconds: float) -> tupl
 
 def measure(case: Case, seconds: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        address, path = free_address(), Path(folder, "readings.json")
+        address, path = f"127.0.0.1:{free_port()}", Path(folder, "readings.json")
         script, settings = Path(__file__).with_name("load_server.py"), server_settings(case, address, folder)
         with subprocess.Popen(
             [sys.executable, script, path, json.dumps(settings)], stdout=subprocess.DEVNULL
@@ -176,6 +172,20 @@ def table(results: list[dict[str, Any]]) -> str:
     return markdown(list(rows[0]), [list(row.values()) for row in rows])
 
 
+def plot(results: list[dict[str, Any]]) -> Figure:
+    measures = {
+        "cpu_ms_per_push": "server CPU per push, ms",
+        "round_seconds": "round, s",
+        "steady_mb_above_bare": "memory above bare, MB",
+    }
+    names = [f"{r['clients']} clients, {r['weights'] / 1e6:g} M weights" for r in results]
+    figure = Figure(figsize=(11, 1.5 + 0.3 * len(results)), layout="constrained")
+    for axes, (measure, label) in zip(figure.subplots(1, 3, sharey=True), measures.items(), strict=True):
+        axes.barh(names, [r[measure] for r in results])
+        axes.set_xlabel(label)
+    return figure
+
+
 def main() -> None:
     parser = parser_for("load", __doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -189,7 +199,7 @@ def main() -> None:
     for case in cases(options):
         print(f"{case.part}: {case.clients} clients, {case.weights:,} weights", flush=True)
         results.append(measure(case, options.seconds))
-        save(options.out, "load", results, table(results))
+        save(options.out, "load", results, table(results), plot(results))
     print(table(results))
 
 

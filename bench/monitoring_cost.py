@@ -1,7 +1,5 @@
 """What monitoring costs: one run, in which all of it is switched on and off every few seconds.
 
-    python bench/monitoring_cost.py --out FOLDER
-
 On means the workers' probes, the aggregator, health, metrics.jsonl, the dashboard, a client that reloads --web
 every 3 s and, where it is installed, TensorBoard. Sampled work that falls due while monitoring is off is done
 when it comes on again, so the ratio errs against monitoring.
@@ -13,9 +11,6 @@ import contextlib
 import http.client
 import importlib.util
 import io
-import json
-import os
-import platform
 import statistics
 import subprocess
 import sys
@@ -23,9 +18,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
 from rich.console import Console
 
 from gradwire.core.address import Address
@@ -42,6 +37,7 @@ from gradwire.server.preparation import Preparation
 from gradwire.server.run_folder import RunFolder
 from gradwire.server.server import Server
 from gradwire.worker.probe import Probe
+from output import markdown, parser_for, save
 
 SLICE_SECONDS = 2.0
 WARM_UP_SLICES = 3
@@ -141,9 +137,20 @@ def compare(batches: dict[int, int]) -> dict[str, float]:
     return rates | {"ratio": on / off, "standard_error": error / off, "pairs": len(pairs)}
 
 
+def plot(batches: dict[int, int]) -> Figure:
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes, first = figure.subplots(), min(batches)
+    for label in ("off", "on"):
+        numbers = [number for number in batches if is_on(number) == (label == "on")]
+        seconds = [(number - first) * SLICE_SECONDS for number in numbers]
+        axes.scatter(seconds, [batches[number] / SLICE_SECONDS for number in numbers], label=f"monitoring {label}")
+    axes.set(xlabel="seconds", ylabel="batches a second", ylim=0)
+    axes.legend()
+    return figure
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True)
+    parser = parser_for("monitoring", __doc__)
     parser.add_argument("--job", default="fashion", help="fashion, whose steps are short, is the harder case")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=105)
@@ -157,15 +164,10 @@ def main() -> None:
         batches = count_batches(options.job, options.workers, options.seconds, not options.no_web, folder)
     result = compare(batches)
     setup = {"job": options.job, "workers": options.workers, "web": not options.no_web}
-    machine = {"cores": os.cpu_count(), "machine": platform.machine()}
-    table = (
-        "| job | workers | batches/s, monitoring off | on | on / off | standard error |\n|---|---|---|---|---|---|\n"
-        f"| {options.job} | {options.workers} | {result['batches_per_second_off']:.1f} "
-        f"| {result['batches_per_second_on']:.1f} | {result['ratio']:.3f} | {result['standard_error']:.3f} |\n"
-    )
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "monitoring_cost.json").write_text(json.dumps(setup | machine | result, indent=2) + "\n")
-    (options.out / "monitoring_cost.md").write_text(table)
+    rates = (f"{result[f'batches_per_second_{side}']:.1f}" for side in ("off", "on"))
+    row = [options.job, options.workers, *rates, f"{result['ratio']:.3f}", f"{result['standard_error']:.3f}"]
+    table = markdown(["job", "workers", "batches/s, monitoring off", "on", "on / off", "standard error"], [row])
+    save(options.out, "monitoring_cost", setup | result, table, plot(batches))
     print(table)
 
 

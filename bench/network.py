@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ class Host:
         """By the kernel's count."""
         listing = subprocess.check_output(self.command("ip", "-json", "-statistics", "link", "show", INTERFACE))
         return int(json.loads(listing)[0]["stats64"]["tx"]["bytes"])
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def can_make_namespaces() -> bool:

@@ -23,10 +23,9 @@ def markdown(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def save(folder: Path, name: str, results: Any, table: str, figure: Figure | None = None) -> None:
+def save(folder: Path, name: str, results: Any, table: str, figure: Figure) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     machine = {"system": platform.platform(), "cores": os.cpu_count(), "torch": torch.__version__}
     (folder / f"{name}.json").write_text(json.dumps({"machine": machine, "results": results}, indent=1))
     (folder / f"{name}.md").write_text(table)
-    if figure:
-        figure.savefig(folder / f"{name}.png", dpi=120)
+    figure.savefig(folder / f"{name}.png", dpi=120)

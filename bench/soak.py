@@ -3,7 +3,6 @@
 import contextlib
 import json
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from matplotlib.figure import Figure
 from entrants import started
 from gradwire.core.address import Address
 from gradwire.launch.shaper import Shaper
+from network import free_port
 from output import markdown, parser_for, save
 from workloads import WORKLOADS
 
@@ -34,8 +34,7 @@ def usage(process: subprocess.Popen[str]) -> tuple[float, int]:
 
 def churn(seconds: float, folder: Path) -> tuple[list[list[float]], Counter[str]]:
     pick, faults, samples = random.Random(0), Counter[str](), []
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = Address(*probe.getsockname())
+    address = Address("127.0.0.1", free_port())
     with contextlib.ExitStack() as stack:
         link = stack.enter_context(contextlib.closing(Shaper(address, 1e8, 1e8)))
 
