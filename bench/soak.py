@@ -28,8 +28,10 @@ TIMEOUT_SECONDS = 3.0
 
 
 def usage(process: subprocess.Popen[str]) -> tuple[float, int]:
+    """Without mapped files, whose pages come and go with the system's cache and can hide a leak."""
     found = psutil.Process(process.pid)
-    return found.memory_info().rss / 1e6, found.num_fds()
+    memory = found.memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / 1e6, found.num_fds()
 
 
 def churn(seconds: float, folder: Path) -> tuple[list[list[float]], Counter[str]]:

@@ -46,31 +46,33 @@ Node = Union[None, bool, int, float, str, TensorAt, Octets, Items, Fields]  # no
 def flatten(tree: Any) -> tuple[Node, list[Tensor]]:
     """Raises TypeError for a value that only pickle could carry."""
     tensors: list[Tensor] = []
+    return _flatten_into(tensors, tree, 0), tensors
 
-    def visit(value: Any, depth: int) -> Node:
-        if depth > MAX_DEPTH:
-            raise TypeError(f"containers are nested more than {MAX_DEPTH} deep")
-        if isinstance(value, np.generic):
-            value = value.item()
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, bytes):
-            return Octets(value)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "USO":
-            return visit(value.tolist(), depth + 1)
-        if isinstance(value, Tensor | np.ndarray):
-            tensors.append(value.to_dense() if isinstance(value, Tensor) else _from_array(value))
-            return TensorAt(len(tensors) - 1, isinstance(value, np.ndarray))
-        if isinstance(value, Mapping):
-            return Fields([visit(key, depth + 1) for key in value], [visit(v, depth + 1) for v in value.values()])
-        if not isinstance(value, list | tuple):
-            raise TypeError(f"a {type(value).__name__} is not a tensor, array, number, string, list, tuple or dict")
-        items = [visit(item, depth + 1) for item in value]
-        if hasattr(value, "_fields"):
-            return Fields(list(value._fields), items, type(value).__name__)
-        return Items(items, isinstance(value, tuple))
 
-    return visit(tree, 0), tensors
+def _flatten_into(tensors: list[Tensor], value: Any, depth: int) -> Node:
+    """Not a closure: a recursive one is a cycle, which would hold the tensors until a full garbage collection."""
+    if depth > MAX_DEPTH:
+        raise TypeError(f"containers are nested more than {MAX_DEPTH} deep")
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, bytes):
+        return Octets(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "USO":
+        return _flatten_into(tensors, value.tolist(), depth + 1)
+    if isinstance(value, Tensor | np.ndarray):
+        tensors.append(value.to_dense() if isinstance(value, Tensor) else _from_array(value))
+        return TensorAt(len(tensors) - 1, isinstance(value, np.ndarray))
+    if isinstance(value, Mapping):
+        keys = [_flatten_into(tensors, key, depth + 1) for key in value]
+        return Fields(keys, [_flatten_into(tensors, item, depth + 1) for item in value.values()])
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"a {type(value).__name__} is not a tensor, array, number, string, list, tuple or dict")
+    items = [_flatten_into(tensors, item, depth + 1) for item in value]
+    if hasattr(value, "_fields"):
+        return Fields(list(value._fields), items, type(value).__name__)
+    return Items(items, isinstance(value, tuple))
 
 
 def unflatten(node: Node, tensors: Sequence[Tensor], depth: int = 0) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import struct
 import threading
 from pathlib import Path
@@ -107,6 +108,39 @@ def test_after_a_cut_link_a_worker_replays_updates_and_does_not_pull():
             summary = cluster.finish()
     assert cluster.seen("worker", worker="far", state="left")
     assert summary["workers"]["far"]["pull_bytes"] == pytest.approx(4 * summary["weights"], rel=0.01)
+
+
+@contextlib.contextmanager
+def cyclic_garbage():
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        yield gc.garbage
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_tensor_waits_for_the_garbage_collector(mode):
+    """Full collections are rare, so a cycle through a checkpoint's tensors piles up copies of the model."""
+    settings = ENDLESS | {"mode": mode, "checkpoint_every": 0.05, "val_every": 0.05}
+    with Cluster(toy_job.job(step_seconds=0.005), **settings) as cluster:
+        with contextlib.closing(Shaper(cluster.server.address, 1e9, 1e9)) as link:
+            cluster.add_worker(server=str(link.address), name="far")
+            wait_for_more_batches(cluster, "far")
+            with cyclic_garbage() as garbage:
+                saved, validated = (len(cluster.seen(kind)) for kind in ("checkpoint", "validation"))
+                link.cut()
+                wait_until(lambda: len(cluster.seen("worker", worker="far", state="training")) == 2)
+                wait_for_more_batches(cluster, "far")
+                wait_until(lambda: len(cluster.seen("checkpoint")) > saved + 1)
+                wait_until(lambda: len(cluster.seen("validation")) > validated + 1)
+                gc.collect()
+                held = sum(issubclass(type(item), torch.Tensor) for item in garbage)
+            cluster.server.stop()
+            cluster.finish()
+    assert held == 0
 
 
 def test_joiners_on_a_slow_link_do_not_stall_the_rest():
