@@ -1,4 +1,4 @@
-"""One of two hivemind peers: local steps, averaged in the background in fp16. Relays and NAT traversal are off."""
+"""One of two hivemind peers: local steps, averaged in fp16. Relays and NAT traversal are off."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from network import Host
 from workloads import WORKLOADS, Recipe
 
 RANKS = 2
-PERIOD = 32
+PERIOD = 128  # a round blocks its peers for seconds, so at 32 steps they hardly computed
 
 
 def connect(rank: int, address: str) -> hivemind.DHT:
@@ -33,7 +33,7 @@ def connect(rank: int, address: str) -> hivemind.DHT:
     return first or hivemind.DHT(initial_peers=peers[0], **options)
 
 
-def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> None:
+def trial(dht: hivemind.DHT, store: dist.Store, rank: int, workload: str, seed: int) -> None:
     recipe = Recipe(WORKLOADS[workload], seed, RANKS)
     optimizer = hivemind.Optimizer(
         dht=dht,
@@ -44,22 +44,27 @@ def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> None:
         use_local_updates=True,
         delay_state_averaging=True,
         matchmaking_time=1.5,
-        averaging_timeout=20.0,
+        averaging_timeout=10.0,
         state_averaging_compression=Float16Compression(),
+        tracker_opts={"max_refresh_period": 1.0},
         averager_opts={"request_timeout": 0.5},
     )
+    optimizer.tracker.report_local_progress(0, 1)  # a peer with no samples is not announced
+    while optimizer.tracker.global_progress.num_peers < RANKS:  # or one runs ahead alone, and the other starts over
+        time.sleep(0.1)
     dist.barrier()
     sent, began = Host().bytes_sent(), time.perf_counter()
-    for step in range(recipe.steps):
-        next(recipe.losses(recipe.model, step, [rank])).backward()
+    # They draw from one supply, since a peer that is left alone with a share waits out every round.
+    while (taken := store.add("batches", 1) - 1) < RANKS * recipe.steps:
+        next(recipe.losses(recipe.model, taken // RANKS, [taken % RANKS])).backward()
         optimizer.step()
         optimizer.zero_grad()
-    dist.barrier()
-    seconds, sent_by_both = time.perf_counter() - began, torch.tensor(Host().bytes_sent() - sent)
-    dist.all_reduce(sent_by_both)
-    result = {"seconds": seconds, "bytes": int(sent_by_both), "rounds": optimizer.local_epoch, **recipe.quality()}
-    if rank == 0:
-        print(json.dumps(result), flush=True)
+    own = {"seconds": time.perf_counter() - began, "bytes": Host().bytes_sent() - sent, **recipe.quality()}
+    both = [own] * RANKS
+    dist.all_gather_object(both, own)
+    if rank == 0:  # in its favour: the better model, and the time at which the first peer was done
+        totals = {"seconds": min(peer["seconds"] for peer in both), "bytes": sum(peer["bytes"] for peer in both)}
+        print(json.dumps(min(both, key=lambda peer: peer["loss"]) | totals), flush=True)
     dist.barrier()
     for child in psutil.Process().children(recursive=True):  # its own shutdown waits for a round that never comes
         child.kill()
@@ -67,10 +72,11 @@ def trial(dht: hivemind.DHT, rank: int, workload: str, seed: int) -> None:
 
 
 def main() -> None:
-    rank, address, store, (workload, seed) = int(sys.argv[1]), sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
+    rank, address, path, (workload, seed) = int(sys.argv[1]), sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-    trial(connect(rank, address), rank, workload, seed)
+    store = dist.FileStore(path, RANKS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    trial(connect(rank, address), store, rank, workload, seed)
 
 
 if __name__ == "__main__":

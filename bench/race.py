@@ -5,7 +5,9 @@ round trip, gradwire runs through a shaping proxy on loopback. gloo cannot be le
 so DDP is not timed there.
 """
 
+import functools
 import json
+from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -41,30 +43,25 @@ def averaged(runs: list[Row]) -> Row:
 
 
 def race(workload: str, link: str, hosts: list[Host], quality: dict[str, Row], options: Any) -> dict[str, Row]:
+    """All entrants take a turn for each seed, since machines drift."""
     proxy = None if hosts[0].namespace else link
-
-    def time_ddp(variants: tuple[str, ...]) -> list[Row]:
-        return list(run_pair("ddp_rank.py", hosts[1:], [[workload, variant, 0, False] for variant in variants]))
-
-    def train(*flags: str) -> Row:
-        seeds = range(options.seeds)
-        return averaged([run_gradwire(WORKLOADS[workload], hosts, ("--seed", seed), flags, proxy) for seed in seeds])
-
-    variants = () if proxy else DDP_VARIANTS
-    timings = time_ddp((*variants, *LIMITS.values()))
-    ours = train()
-    # The limits are timed on both sides of gradwire's runs, since machines drift.
-    limits = zip(LIMITS, timings[len(variants) :], time_ddp(tuple(LIMITS.values())), strict=True)
-    rows = {name: averaged([{"seconds": run["seconds"]} for run in runs]) for name, *runs in limits}
-    rows["gradwire"] = ours
-    if ours["runs"][0]["data_bytes"] > 1.5 * min(link_figures(link)[:2]) * rows["no communication"]["seconds"]:
-        rows["gradwire --local-data"] = train("--local-data")  # DDP's ranks have their own data too
-    for variant, timing in zip(variants, timings, strict=False):
-        rows[f"DDP {variant}"] = averaged([quality[f"{workload}/{variant}/{s}"] for s in range(options.seeds)]) | timing
-    if link in options.hivemind and not proxy:
-        trials = (run_pair("hivemind_rank.py", hosts[1:], [workload, seed]) for seed in range(options.seeds))
-        rows["hivemind"] = averaged([run for trial in trials for run in trial])
-    return rows
+    variants = {} if proxy else {f"DDP {variant}": variant for variant in DDP_VARIANTS}
+    timed, runs = variants | LIMITS, defaultdict[str, list[Row]](list)
+    for seed in range(options.seeds):
+        trials = [[workload, variant, seed, False] for variant in timed.values()]
+        for (name, variant), timing in zip(timed.items(), run_pair("ddp_rank.py", hosts[1:], trials), strict=True):
+            is_limit = name in LIMITS
+            runs[name].append(
+                {"seconds": timing["seconds"]} if is_limit else quality[f"{workload}/{variant}/{seed}"] | timing
+            )
+        train = functools.partial(run_gradwire, WORKLOADS[workload], hosts, ("--seed", seed), proxy=proxy)
+        runs["gradwire"].append(train())
+        room = min(link_figures(link)[:2]) * runs["no communication"][0]["seconds"]
+        if runs["gradwire"][0]["data_bytes"] > room:
+            runs["gradwire --local-data"].append(train(["--local-data"]))  # DDP's ranks have their own data too
+        if link in options.hivemind and not proxy:
+            runs["hivemind"] += run_pair("hivemind_rank.py", hosts[1:], [workload, seed])
+    return {name: averaged(results) for name, results in runs.items()}
 
 
 def table(results: dict[str, dict[str, dict[str, Row]]]) -> str:
