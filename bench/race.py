@@ -83,7 +83,7 @@ def plot(results: dict[str, dict[str, dict[str, Row]]]) -> Figure:
     colours: dict[str, str] = {}
     legend = {}
     for axes_row, (workload, links) in zip(
-        figure.subplots(len(results), columns, squeeze=False), results.items(), strict=True
+        figure.subplots(len(results), columns, squeeze=False, sharex=True), results.items(), strict=True
     ):
         measure = WORKLOADS[workload].judged_by
         for axes, (link, rows) in zip(axes_row, links.items(), strict=False):
