@@ -65,7 +65,7 @@ class Coordinator:
         self._to_fill: dict[int, Member] = {}
         self._now = self._surveyed_at = self._published_at = 0.0
         self._stopping: tuple[str, float] | None = None  # the outcome, and when to give up on the last pushes
-        self.plan, _ = make_plan(settings, measure(self.crew, self.master), None)
+        self.plan, _ = make_plan(settings, measure(self.crew, self.master, self.ledger, self.progress), None)
 
     # What the caller asks
 
@@ -311,7 +311,7 @@ class Coordinator:
 
     def _open_round(self) -> None:
         self.crew.refresh()
-        plan, reason = make_plan(self._settings, measure(self.crew, self.master), self.plan)
+        plan, reason = make_plan(self._settings, measure(self.crew, self.master, self.ledger, self.progress), self.plan)
         if str(plan) != str(self.plan) or not self.rounds:
             self._outbox.emit("plan", plan=str(plan), reason=reason)
         self.plan, self._round = plan, Round()

@@ -49,6 +49,10 @@ class Ledger:
         self._returned: list[Ticket] = []  # a heap
 
     @property
+    def done(self) -> int:
+        return self.done_below + len(self._done)
+
+    @property
     def is_complete(self) -> bool:
         return self.exhausted and not self.waiting and not self.out
 

@@ -29,7 +29,9 @@ _LAG_FOR_A_SLOW_LINK = 32  # steps; past this, one slow link costs the others mo
 _WORTH_A_CHANGE = 0.7
 _CPU_SECONDS_PER_BYTE = 5e-9  # to encrypt and send, which the worker's own timing of its codecs does not see
 _FIRST_STEPS = 4
+_LEAST_ROUNDS = 8  # saving the codecs' time is not worth a run in which the workers hardly meet
 _ASSUMED_STEP_SECONDS = 0.05
+_ASSUMED_SECONDS_PER_WEIGHT = 1e-8  # a CPU's pace: too slow a guess costs one round some time, too fast a one quality
 
 
 class Choice(NamedTuple):
@@ -60,7 +62,8 @@ def tune(settings: Settings, measured: Measurements, current: Plan | None) -> tu
 class _Costs:
     def __init__(self, measured: Measurements, path: Path) -> None:
         self._measured, self._path = measured, path
-        self._step = measured.step_seconds or _ASSUMED_STEP_SECONDS
+        weights = sum(map(math.prod, measured.shapes))
+        self._step = measured.step_seconds or max(_ASSUMED_STEP_SECONDS, _ASSUMED_SECONDS_PER_WEIGHT * weights)
         self._sizes: dict[str, float] = {}
 
     def best(self, set_steps: int | None, ups: list[str], downs: list[str]) -> Choice:
@@ -95,8 +98,10 @@ class _Costs:
         )
 
     def _affordable_steps(self, up: str, down: str) -> float:
-        seconds = self._measured.codec_seconds + _CPU_SECONDS_PER_BYTE * (self._bytes(up) + self._bytes(down))
-        steps = seconds / (_CODEC_SHARE[self._measured.is_adaptive] * self._step)
+        allowed = _CODEC_SHARE[self._measured.is_adaptive] * self._step
+        sending = _CPU_SECONDS_PER_BYTE * (self._bytes(up) + self._bytes(down)) / allowed
+        longest = max(_FIRST_STEPS, self._measured.run_steps / _LEAST_ROUNDS)
+        steps = max(sending, min(longest, sending + self._measured.codec_seconds / allowed))
         return steps if self._measured.codec_seconds else max(steps, _FIRST_STEPS)
 
     def _delay(self, up: str, down: str) -> float:

@@ -54,6 +54,17 @@ def test_a_slower_link_gets_fewer_bytes_a_step_and_a_fast_one_the_gentlest_setti
     assert (plans[-1].local_steps, plans[-1].up, plans[-1].down) == (1, "none", "none")
 
 
+def test_a_large_model_does_not_start_on_the_harshest_setting():
+    plan = plan_for(measured(2000, weights=10**8, step=None, codec_seconds=0.0))
+    assert (plan.local_steps, plan.up) == (4, "topk:0.1")
+
+
+def test_a_short_run_gets_several_rounds_even_where_the_codecs_are_costly():
+    costly = {"up": 2000, "weights": 10**8, "step": 1.0, "codec_seconds": 0.6}
+    assert plan_for(measured(**costly)).local_steps >= 24
+    assert plan_for(measured(**costly, run_steps=30)).local_steps == 4
+
+
 def test_the_thinner_direction_gets_the_thinner_codec():
     plan = plan_for(measured(up=5, down=200))
     assert size(plan.up) < size(plan.down)
