@@ -75,10 +75,12 @@ def test_batch_norm_scores_like_one_process_and_its_variance_stays_positive(mode
 
     monkeypatch.setattr(Master, "step", watched)
     job = make_job(with_batch_norm, 3000, batch_size=20, schedule="linear", val=lambda: toy_job.points(500, 2))
-    summary = train(job, 3, mode=mode, **{"local_steps": 4, "outer_momentum": 0.5} if mode == "local" else {})
-    alone = train_alone(job, 3, factor=lambda before, after: 1 - before).eval()
+    epochs = 4  # past the steep part of the curve, where the threads' timing decides the score
+    outer = {"local_steps": 4, "outer_momentum": 0.5} if mode == "local" else {}
+    summary = train(job, 3, mode=mode, epochs=epochs, **outer)
+    alone = train_alone(job, 3, epochs=epochs, factor=lambda before, after: 1 - before).eval()
     inputs, labels = job.val().tensors
-    assert summary["validation"]["metrics"]["accuracy"] > (alone(inputs).argmax(1) == labels).float().mean() - 0.06
+    assert summary["validation"]["metrics"]["accuracy"] > (alone(inputs).argmax(1) == labels).float().mean() - 0.05
     assert len(variances) == summary["rounds"]
     assert min(variances) >= 0
 
