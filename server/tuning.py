@@ -13,7 +13,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from gradwire.compression.codec import Shapes
+from gradwire.compression.codec import Shapes, total_size
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
 from gradwire.core.settings import Settings
@@ -62,7 +62,7 @@ def tune(settings: Settings, measured: Measurements, current: Plan | None) -> tu
 class _Costs:
     def __init__(self, measured: Measurements, path: Path) -> None:
         self._measured, self._path = measured, path
-        weights = sum(map(math.prod, measured.shapes))
+        weights = total_size(measured.shapes)
         self._step = measured.step_seconds or max(_ASSUMED_STEP_SECONDS, _ASSUMED_SECONDS_PER_WEIGHT * weights)
         self._sizes: dict[str, float] = {}
 
@@ -122,4 +122,4 @@ def _held_back(spec: str) -> float:
 
 @functools.lru_cache(maxsize=64)
 def _payload_bytes(spec: str, shapes: Shapes) -> float:
-    return parse_codec(spec).bytes_per_weight(shapes) * sum(map(math.prod, shapes))
+    return parse_codec(spec).bytes_per_weight(shapes) * total_size(shapes)
