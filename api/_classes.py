@@ -32,7 +32,7 @@ from gradwire.launch.views import Views
 from gradwire.protocol.tokens import Token
 from gradwire.server.keys import users_token
 from gradwire.server.listeners import Callback
-from gradwire.server.planner import choose_mode
+from gradwire.server.planning.planner import choose_mode
 from gradwire.server.preparation import Preparation, check_settings, with_remembered
 from gradwire.server.run_folder import RunFolder
 from gradwire.server.server import Server
@@ -174,7 +174,7 @@ class CentralServer:
             chosen.setdefault("mode", "sync")  # the server steps, so any optimizer will do
         chosen.setdefault("threads", torch.get_num_threads())
         chosen.setdefault("device", str(next(self.model.parameters()).device))
-        nodes_step = choose_mode(Settings(**chosen)) == "local"
+        nodes_step = choose_mode(Settings(**chosen)) in ("local", "auto")
         optimizer = OptimizerRecipe.of(build_optimizer(job, self.model), self.model) if nodes_step else None
         chosen["args"] = {"recipe": msgspec.json.encode(_Recipe(job.batch_size, job.clip, optimizer)).decode()}
         return Preparation(JobSource(type(self.model).__name__, lambda recipe: job), chosen, folder, endless=True)
@@ -313,7 +313,11 @@ def _run_to_its_end(server: Server, callbacks: list[Callback]) -> dict[str, Any]
     finally:
         if not outcome.done():
             server.stop()
-            wait([outcome])
+            try:
+                wait([outcome])
+            except KeyboardInterrupt:
+                server.skip_flush()
+                raise
     return outcome.result()
 
 

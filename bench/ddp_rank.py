@@ -10,7 +10,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwire.core.weights import fuse
 from network import Host
 from workloads import WORKLOADS, Recipe
 
@@ -21,7 +20,7 @@ TIMED_SECONDS = 3.0
 
 
 def wrap(entrant: str, model: torch.nn.Module) -> torch.nn.Module:
-    if entrant in ("limit", "limit-fused", "periodic"):
+    if entrant in ("limit", "periodic"):
         return model
     # With several buckets, PowerSGD's chained collectives run in another order on each rank, and gloo aborts.
     one_bucket = {"bucket_cap_mb": 1000} if entrant.startswith("powersgd") else {}
@@ -34,11 +33,9 @@ def wrap(entrant: str, model: torch.nn.Module) -> torch.nn.Module:
     return wrapped
 
 
-def trial(rank: int, workload: str, entrant: str, seed: int, whole: bool) -> dict[str, float]:
+def trial(rank: int, workload: str, entrant: str, seed: int, whole: bool, rate: float) -> dict[str, float]:
     """A whole run for its quality, or enough steps to time. Every step after the first few costs the same."""
-    recipe = Recipe(WORKLOADS[workload], seed, RANKS)
-    if entrant == "limit-fused":
-        fuse(recipe.optimizer)
+    recipe = Recipe(WORKLOADS[workload], seed, RANKS, rate=rate)
     model, averager = wrap(entrant, recipe.model), PeriodicModelAverager(PERIOD, warmup_steps=PERIOD - 1)
     sent = Host().bytes_sent if sys.argv[2] != Host().address else lambda: 0
 
@@ -47,10 +44,10 @@ def trial(rank: int, workload: str, entrant: str, seed: int, whole: bool) -> dic
         before, began = sent(), time.perf_counter()
         for step in steps:
             next(recipe.losses(model, step, [rank])).backward()
-            recipe.optimizer.step()
+            recipe.step()
             if entrant == "periodic":
-                averager.average_parameters(recipe.model.parameters())
-            recipe.optimizer.zero_grad()
+                averager.average_parameters(with_gradients(recipe.model) if step % PERIOD == PERIOD - 1 else [])
+                recipe.optimizer.zero_grad()
         figures = torch.tensor([time.perf_counter() - began, 0], dtype=torch.float64)
         dist.barrier()
         figures[1] = sent() - before

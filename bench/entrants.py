@@ -87,10 +87,17 @@ def describe_run(folder: Path) -> dict[str, Any]:
     kinds = ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes", "control_bytes")
     totalled = (*kinds, "compute_seconds", "encode_seconds", "decode_seconds", "waiting_seconds", "pushes_refused")
     totals = {name: sum(worker[name] for worker in workers) for name in totalled}
+    scores = summary["validation"] and {"loss": summary["validation"]["loss"], **summary["validation"]["metrics"]}
+    steps = [event["seconds"] for event in events if event["event"] == "loss"]
+    timed = steps[len(steps) // 5 :]
+    memory = [event["memory"]["gpu_reserved_bytes"] or 0 for event in events if "memory" in event]
     return {
         "seconds": summary["train_seconds"],
-        "loss": summary["validation"]["loss"],
-        "accuracy": summary["validation"]["metrics"]["accuracy"],
+        **(scores or {}),
+        "step_seconds": (timed[-1] - timed[0]) / (len(timed) - 1),
+        "gpu_bytes": max(memory, default=0),
+        "findings": [finding["text"] for finding in summary["findings"]],
+        "bottleneck": (summary["bottleneck"] or {}).get("text"),
         "bytes": sum(totals[kind] for kind in kinds),
         "ratio": summary["compression"]["ratio"],
         "rounds": summary["rounds"],

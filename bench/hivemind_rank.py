@@ -33,8 +33,8 @@ def connect(rank: int, address: str) -> hivemind.DHT:
     return first or hivemind.DHT(initial_peers=peers[0], **options)
 
 
-def trial(dht: hivemind.DHT, store: dist.Store, rank: int, workload: str, seed: int) -> None:
-    recipe = Recipe(WORKLOADS[workload], seed, RANKS)
+def trial(dht: hivemind.DHT, store: dist.Store, rank: int, workload: str, seed: int, rate: float) -> None:
+    recipe = Recipe(WORKLOADS[workload], seed, RANKS, rate=rate)
     optimizer = hivemind.Optimizer(
         dht=dht,
         run_id=f"race-{seed}",
@@ -72,11 +72,11 @@ def trial(dht: hivemind.DHT, store: dist.Store, rank: int, workload: str, seed: 
 
 
 def main() -> None:
-    rank, address, path, (workload, seed) = int(sys.argv[1]), sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
+    rank, address, path, arguments = int(sys.argv[1]), sys.argv[2], sys.argv[3], json.loads(sys.argv[4])
     torch.set_num_threads(1)
     store = dist.FileStore(path, RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
-    trial(connect(rank, address), store, rank, workload, seed)
+    trial(connect(rank, address), store, rank, *arguments)
 
 
 if __name__ == "__main__":

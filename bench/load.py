@@ -23,6 +23,7 @@ from matplotlib.figure import Figure
 
 from gradwire.compression.registry import parse_codec
 from gradwire.core.layout import Layout
+from gradwire.core.model.fragments import Fragments, fragment_count
 from load_clients import Model, Swarm, connected
 from load_server import make_job
 from network import free_port
@@ -60,19 +61,18 @@ def model_for(case: Case) -> Model:
     generator = torch.Generator().manual_seed(0)
     count = min(8, max(1, PAYLOAD_POOL_WEIGHTS // case.weights))
     changes = (torch.randn(layout.size, generator=generator).mul_(1e-3) for _ in range(count))
-    return Model(
-        layout.fingerprint, layout.frozen_digest(), [codec.encode(change, layout.shapes) for change in changes]
-    )
+    parts = Fragments(layout.shapes).parts
+    payloads = [[codec.encode(change[part.span], part.shapes) for part in parts] for change in changes]
+    return Model(layout.fingerprint, layout.frozen_digest(), payloads)
 
 
 def server_settings(case: Case, address: str, folder: str) -> dict[str, Any]:
     plan = {"mode": "local", "local_steps": LOCAL_STEPS, "up": f"topk:{case.up:g}", "down": f"topk:{case.down:g}"}
-    outer = {"outer_lr": 0.8, "outer_momentum": 0.5}
     place = {"bind": address, "out": str(Path(folder, "run")), "device": "cpu", "threads": 1, "log": "quiet"}
-    return {"weights": case.weights, "min_workers": case.clients, "max_time": "1h", **plan, **outer, **place}
+    return {"weights": case.weights, "min_workers": case.clients, "max_time": "1h", **plan, **place}
 
 
-def drive(swarm: Swarm, server: subprocess.Popen[bytes], seconds: float) -> tuple[int, float]:
+def drive(swarm: Swarm, server: subprocess.Popen[bytes], seconds: float, fragments: int) -> tuple[int, float]:
     """Warm up, keep going for `seconds`, then stop the run. Gives the steady rounds and the clients' CPU share."""
     deadline = time.monotonic() + PATIENCE_SECONDS + seconds
 
@@ -83,7 +83,7 @@ def drive(swarm: Swarm, server: subprocess.Popen[bytes], seconds: float) -> tupl
             swarm.turn()
 
     def rounds() -> int:
-        return max(client.version for client in swarm.clients)
+        return max(client.version for client in swarm.clients) // fragments
 
     until(lambda: rounds() >= WARM_ROUNDS)
     began, cpu = time.monotonic(), time.process_time()
@@ -104,7 +104,7 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
             try:
                 model = model_for(case)
                 with connected(address, case.clients, model, case.step_seconds) as swarm:
-                    rounds, client_share = drive(swarm, server, seconds)
+                    rounds, client_share = drive(swarm, server, seconds, fragment_count(case.weights))
                 server.wait(PATIENCE_SECONDS)
             finally:
                 server.kill()
@@ -112,7 +112,7 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
     return {
         **asdict(case),
         **figures(readings, rounds, 4 * case.weights),
-        "payload_bytes": len(next(model.payloads)),
+        "payload_bytes": sum(map(len, next(model.payloads))),
         "client_cpu_share": client_share,
         "restarts": sum(client.restarts for client in swarm.clients),
         "readings": readings,

@@ -19,7 +19,8 @@ _TICK_MS = 5
 class Model:
     """What a client must know of the model in order to join and push."""
 
-    def __init__(self, fingerprint: str, frozen_digest: str, payloads: Sequence[bytes]) -> None:
+    def __init__(self, fingerprint: str, frozen_digest: str, payloads: Sequence[list[bytes]]) -> None:
+        """Each of the payloads has a part for each fragment."""
         self.fingerprint, self.frozen_digest = fingerprint, frozen_digest
         self.payloads = itertools.cycle(payloads)
 
@@ -39,7 +40,8 @@ class Client:
         self._leases: deque[messages.Lease] = deque()
         self._step_ends: float | None = None
         self._unpushed: list[int] = []
-        self._base = self._push_id = self._included = self._unreported = 0
+        self._push_id = self._unreported = 0
+        self._in_flight: set[int] = set()
         self._report_seconds, self._reported_at = 0.5, 0.0
         self._must_flush = False
         socket.send(frame(Frame.OPEN))
@@ -62,7 +64,7 @@ class Client:
             return
         if self._step_ends is not None and now >= self._step_ends:
             self._finish_step(self._term)
-        in_flight = self._included < self._push_id
+        in_flight = bool(self._in_flight)
         if self._unpushed and (self._must_flush or (len(self._unpushed) >= self._orders.steps and not in_flight)):
             self._push(self._term)
         if self._step_ends is None and self._leases and not (in_flight and len(self._unpushed) >= self._orders.ahead):
@@ -78,25 +80,29 @@ class Client:
                 )
             case messages.Welcome():
                 self._incarnation = message.incarnation
+            case messages.Contents():
+                self._send(messages.Want(message.version, []))
             case messages.Pull():
                 self.version, self._term = message.version, None
                 self._send(messages.Arrived(message.version, True))
             case messages.Update():
-                self.version, self._included = message.version, max(self._included, message.included)
+                self.version = message.version
+                self._in_flight.discard(message.included)
                 self._send(messages.Arrived(message.version, False))
             case messages.Restart():
-                self.restarts += bool(self._push_id)
-                self._term, self._included, self._step_ends, self._unpushed = message.term, self._push_id, None, []
+                self.restarts += bool(self._push_id) and self._term is not None
+                self._term, self._in_flight, self._step_ends, self._unpushed = message.term, set(), None, []
                 self._leases.clear()
                 self._send(messages.Ready(message.term))
             case messages.Orders():
                 self._orders = message
             case messages.Lease() if message.term == self._term:
                 self._leases.append(message)
+            case messages.Flush(is_final=True):
+                self._send(messages.Flushed(self._term or 0))
+                self._term = None
             case messages.Flush():
                 self._must_flush = True
-                if message.drop_leases:
-                    self._leases, self._step_ends = deque(), None
             case messages.Standing():
                 self._report_seconds = message.report_seconds
             case messages.End():
@@ -107,18 +113,17 @@ class Client:
 
     def _finish_step(self, term: int) -> None:
         lease, self._step_ends = self._leases.popleft(), None
-        self._base = self._base if self._unpushed else self.version
         self._unpushed.append(lease.number)
         self._unreported += 1
         self._send(messages.Computed(term, lease.number, 1.0, lease.samples, self._step_seconds, {"accuracy": 0.5}))
 
     def _push(self, term: int) -> None:
-        self._push_id, self._must_flush = self._push_id + 1, False
-        payload, batches, self._unpushed = next(self._model.payloads), self._unpushed, []
-        push = messages.Push(
-            self._incarnation, term, self._push_id, self._base, batches, len(batches), [], len(payload), []
-        )
-        self._send(push, payload)
+        batches, weight, self._unpushed, self._must_flush = self._unpushed, len(self._unpushed), [], False
+        for fragment, payload in enumerate(next(self._model.payloads)):
+            self._push_id += 1
+            self._in_flight.add(self._push_id)
+            head = (self._incarnation, term, self._push_id, self.version, [] if fragment else batches)
+            self._send(messages.Push(*head, weight, [], len(payload), [], fragment), payload)
 
     def _report(self, now: float) -> None:
         figures = Figures(compute_seconds=self._unreported * self._step_seconds)
@@ -128,7 +133,7 @@ class Client:
             self._stream.ping(now)
 
     def _send(self, message: messages.Message, *body: bytes) -> None:
-        self._stream.queue(message.lane, messages.encode(message, body))
+        self._stream.queue(message.lane, messages.encode(message, body), time.monotonic())
         self._flush()
 
     def _flush(self) -> None:

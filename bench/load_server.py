@@ -18,8 +18,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import gradwire
-from gradwire.server.master import Master
-from gradwire.server.screening import Screen
+from gradwire.core.model.fragments import fragment_count
+from gradwire.server.model.checking import Checker
+from gradwire.server.model.global_model import GlobalModel
 
 TENSORS = 40
 CONTEXT = 64
@@ -37,7 +38,10 @@ def make_job(weights: int) -> gradwire.Job:
 
 
 class Readings:
-    def __init__(self) -> None:
+    """A push and a round are of the whole model, so one for each fragment."""
+
+    def __init__(self, fragments: int) -> None:
+        self._fragments, self._closed = fragments, 0
         self.rounds: list[dict[str, float | None]] = []
         self._totals: Counter[str] = Counter()
         self._process = psutil.Process()
@@ -56,10 +60,12 @@ class Readings:
         setattr(owner, name, timed)
 
     def count_push(self) -> None:
-        self._totals["pushes"] += 1
+        self._totals["pushes"] += 1 / self._fragments
 
     def end_round(self) -> None:
-        self.rounds.append(self.now())
+        self._closed += 1
+        if self._closed % self._fragments == 0:
+            self.rounds.append(self.now())
 
     def now(self) -> dict[str, float | None]:
         cpu = sum(self._process.cpu_times()[:2])
@@ -76,11 +82,10 @@ def peak_bytes() -> int | None:
 
 def main() -> None:
     out, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
-    readings = Readings()
-    readings.time_calls(Screen, "open", "payload_seconds")
-    readings.time_calls(Master, "add", "payload_seconds", readings.count_push)
-    readings.time_calls(Master, "step", "closing_seconds")
-    readings.time_calls(Master, "publish", "closing_seconds", readings.end_round)
+    readings = Readings(fragment_count(settings["weights"]))
+    readings.time_calls(Checker, "open", "payload_seconds")
+    readings.time_calls(GlobalModel, "gather", "payload_seconds", readings.count_push)
+    readings.time_calls(GlobalModel, "step", "closing_seconds", readings.end_round)
     job, serve = make_job(settings.pop("weights")), gradwire.serve
     torch.optim.AdamW([nn.Parameter(torch.ones(1))])  # the first one imports much, which belongs to the bare process
     bare = readings.now()

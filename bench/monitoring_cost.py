@@ -60,7 +60,9 @@ def switch(owner: type, method: str, when_off: Callable[..., Any]) -> None:
 
 def work(job: str, server: str, name: str) -> None:
     switch(Probe, "observe", lambda *_: None)
-    switch(Probe, "report", lambda _, figures: Report(figures))  # the planner needs these figures in any case
+    switch(
+        Probe, "report", lambda _, figures, bursts: Report(figures, bursts=bursts)
+    )  # the planner needs these figures in any case
     working.work(open_job(job), {"server": server, "name": name, "threads": 1, "device": "cpu", "log": "quiet"})
 
 

@@ -1,4 +1,6 @@
-"""gradwire beside PyTorch DDP and the no-communication limit: two workers, the same model, samples and schedule.
+"""gradwire beside PyTorch DDP and one machine alone: two workers, the same model, samples, schedule and kernels.
+
+The baselines get their best learning rate, and gradwire the job's own. Times marked * are scaled up from part of a run.
 
 As root, every host gets a network namespace and a link shaped by `tc tbf`. Without root, and for a link with a
 round trip, gradwire runs through a shaping proxy on loopback. gloo cannot be led through one,
@@ -12,24 +14,28 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
+from baselines import Baselines
 from entrants import DDP_VARIANTS, run_gradwire, run_pair
 from gradwire.core.values import link_figures
 from network import Host, can_make_namespaces, shaped_hosts
 from output import markdown, parser_for, save
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Recipe
 
 LINKS = ("20mbit", "100mbit", "1000mbit", "50mbit/10mbit", "20mbit,50ms")
-# gradwire switches Adam on the CPU to torch's fused kernel. The second limit shows how much of its speed that is.
-LIMITS = {"no communication": "limit", "no communication, fused": "limit-fused"}
+LIMITS = {"no communication": "limit"}
 Row = dict[str, Any]
 
 
-def ddp_quality(workloads: list[str], seeds: int, path: Path) -> dict[str, Row]:
+def ddp_quality(workloads: list[str], seeds: int, path: Path, baselines: Baselines) -> dict[str, Row]:
     """A link changes DDP's time and not its result, so each seed trains once, unshaped, and is kept in `path`."""
     known = json.loads(path.read_text()) if path.exists() else {}
-    trials = [[name, variant, seed, True] for name in workloads for variant in DDP_VARIANTS for seed in range(seeds)]
+    rates = {name: baselines.best_rate(WORKLOADS[name], 2) for name in workloads}
+    trials = [
+        [n, variant, seed, True, rates[n]] for n in workloads for variant in DDP_VARIANTS for seed in range(seeds)
+    ]
     missing = [trial for trial in trials if "/".join(map(str, trial[:3])) not in known]
     for trial, result in zip(missing, run_pair("ddp_rank.py", [Host()] * 2, missing) if missing else (), strict=True):
         known["/".join(map(str, trial[:3]))] = result
@@ -44,23 +50,23 @@ def averaged(runs: list[Row]) -> Row:
 
 def race(workload: str, link: str, hosts: list[Host], quality: dict[str, Row], options: Any) -> dict[str, Row]:
     """All entrants take a turn for each seed, since machines drift."""
+    baselines, job = Baselines(options.out), WORKLOADS[workload]
     proxy = None if hosts[0].namespace else link
     variants = {} if proxy else {f"DDP {variant}": variant for variant in DDP_VARIANTS}
     timed, runs = variants | LIMITS, defaultdict[str, list[Row]](list)
     for seed in range(options.seeds):
-        trials = [[workload, variant, seed, False] for variant in timed.values()]
+        trials = [[workload, variant, seed, False, 1.0] for variant in timed.values()]
         for (name, variant), timing in zip(timed.items(), run_pair("ddp_rank.py", hosts[1:], trials), strict=True):
-            is_limit = name in LIMITS
-            runs[name].append(
-                {"seconds": timing["seconds"]} if is_limit else quality[f"{workload}/{variant}/{seed}"] | timing
-            )
+            scores = {} if name in LIMITS else quality[f"{workload}/{variant}/{seed}"] | timing
+            runs[name].append(scores | {"seconds": timing["seconds"], "is_extrapolated": True})
+        runs["one machine"].append(Recipe(job, seed, 1, rate=baselines.best_rate(job, 1)).train_dense())
         train = functools.partial(run_gradwire, WORKLOADS[workload], hosts, ("--seed", seed), proxy=proxy)
         runs["gradwire"].append(train())
         room = min(link_figures(link)[:2]) * runs["no communication"][0]["seconds"]
         if runs["gradwire"][0]["data_bytes"] > room:
             runs["gradwire --local-data"].append(train(["--local-data"]))  # DDP's ranks have their own data too
         if link in options.hivemind and not proxy:
-            runs["hivemind"] += run_pair("hivemind_rank.py", hosts[1:], [workload, seed])
+            runs["hivemind"] += run_pair("hivemind_rank.py", hosts[1:], [workload, seed, baselines.best_rate(job, 2)])
     return {name: averaged(results) for name, results in runs.items()}
 
 
@@ -70,7 +76,8 @@ def table(results: dict[str, dict[str, dict[str, Row]]]) -> str:
         for link, rows in links.items():
             limit, ours = rows["no communication"]["seconds"], rows["gradwire"]["seconds"]
             for name, row in rows.items():
-                times = f"{row['seconds']:.1f}", f"{row['seconds'] / ours:.2f}x", f"{limit / row['seconds']:.0%}"
+                mark = "*" * ("is_extrapolated" in row["runs"][0])
+                times = f"{row['seconds']:.1f}{mark}", f"{row['seconds'] / ours:.2f}x", f"{limit / row['seconds']:.0%}"
                 forms = (("loss", "{:.4f}"), ("accuracy", "{:.2%}"), ("bytes", "{:,.0f}"))
                 lines.append([workload, link, name, *times, *(f.format(row[k]) if k in row else "" for k, f in forms)])
     headings = ["job", "link", "entrant", "seconds", "of gradwire's time", "of the limit", "loss", "accuracy", "bytes"]
@@ -105,8 +112,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--hivemind", nargs="+", default=[], metavar="LINK", help="add it there, if you installed it")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
-    quality = ddp_quality(options.workloads, options.seeds, options.out / "ddp-quality.json")
+    torch.set_num_threads(1)
+    quality = ddp_quality(options.workloads, options.seeds, options.out / "ddp-quality.json", Baselines(options.out))
     results: dict[str, dict[str, dict[str, Row]]] = {}
     for link in options.links:
         down, up, round_trip = link_figures(link)

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
+from baselines import Baselines
 from entrants import run_gradwire
 from network import Host
 from output import markdown, parser_for, save
-from workloads import WORKLOADS, Recipe, Workload
+from workloads import WORKLOADS, Workload
 
 THINNEST = ("--local-steps", 16, "--up", "topk:0.02", "--down", "topk:0.04")
 Row = dict[str, Any]
 
 
-@functools.cache
-def dense(workload: str, ranks: int, epochs: int, seed: int) -> Row:
-    return Recipe(WORKLOADS[workload], seed, ranks, epochs).train_dense()
+def dense(baselines: Baselines, workload: str, ranks: int, epochs: int, seed: int) -> Row:
+    alone = baselines.train(WORKLOADS[workload], 1, seed, epochs / ranks)  # as many steps as each worker takes
+    scores = baselines.train(WORKLOADS[workload], ranks, seed, epochs)
+    return {"accuracy": scores["accuracy"], "loss": scores["loss"], "alone": alone["accuracy"]}
 
 
 def ours(workload: str, slowdowns: tuple[float, ...], seed: int, *flags: object) -> Row:
@@ -30,17 +32,17 @@ def ours(workload: str, slowdowns: tuple[float, ...], seed: int, *flags: object)
     return run_gradwire(slowed if max(slowdowns) > 1 else base, hosts, ("--seed", seed, *flags), slowdowns=slowdowns)
 
 
-def straggler(workload: str, seed: int) -> tuple[Row, Row]:
+def straggler(workload: str, _: Baselines, seed: int) -> tuple[Row, Row]:
     """All three run at half speed or less, so that they do not compete for the two cores."""
     return ours(workload, (2, 2, 20), seed), ours(workload, (2, 2), seed)
 
 
-# name -> seed -> (gradwire, its baseline)
-SCENARIOS: dict[str, Callable[[int], tuple[Row, Row]]] = {
-    "thinnest": lambda seed: (ours("fashion", (1, 1), seed, *THINNEST), dense("fashion", 2, 1, seed)),
-    "eight-workers": lambda seed: (ours("fashion", (1,) * 8, seed, "--epochs", 3), dense("fashion", 8, 3, seed)),
-    "resnet": lambda seed: (ours("resnet", (1, 1), seed), dense("resnet", 2, 1, seed)),
-    "resnet-1:3:10": lambda seed: (ours("resnet", (10, 10 / 3, 1), seed), dense("resnet", 3, 1, seed)),
+# name -> (baselines, seed) -> (gradwire, its baseline)
+SCENARIOS: dict[str, Callable[[Baselines, int], tuple[Row, Row]]] = {
+    "thinnest": lambda b, seed: (ours("fashion", (1, 1), seed, *THINNEST), dense(b, "fashion", 2, 1, seed)),
+    "eight-workers": lambda b, seed: (ours("fashion", (1,) * 8, seed, "--epochs", 3), dense(b, "fashion", 8, 3, seed)),
+    "resnet": lambda b, seed: (ours("resnet", (1, 1), seed), dense(b, "resnet", 2, 1, seed)),
+    "resnet-1:3:10": lambda b, seed: (ours("resnet", (10, 10 / 3, 1), seed), dense(b, "resnet", 3, 1, seed)),
     "straggler-fashion": functools.partial(straggler, "fashion"),
     "straggler-text": functools.partial(straggler, "text"),
 }
@@ -52,9 +54,11 @@ def table(results: dict[str, list[tuple[Row, Row]]]) -> str:
             form.format(mean(r[name] for r in side)) for side in zip(*pairs, strict=True) if name in side[0]
         )
 
-    forms = {"accuracy": "{:.2%}", "loss": "{:.4f}", "seconds": "{:.1f}", "ratio": "{:.0f}x"}
+    forms = {"accuracy": "{:.2%}", "alone": "{:.2%}", "loss": "{:.4f}", "seconds": "{:.1f}", "ratio": "{:.0f}x"}
     rows = [[name, len(pairs), *(both(pairs, *form) for form in forms.items())] for name, pairs in results.items()]
-    return markdown(["scenario", "seeds", "accuracy / baseline", "loss", "seconds", "fewer bytes than fp32"], rows)
+    return markdown(
+        ["scenario", "seeds", "accuracy / baseline", "one machine", "loss", "seconds", "fewer bytes than fp32"], rows
+    )
 
 
 def plot(results: dict[str, list[tuple[Row, Row]]]) -> Figure:
@@ -75,7 +79,7 @@ def main() -> None:
     torch.set_num_threads(1)
     results = {}
     for name in options.only:
-        results[name] = [SCENARIOS[name](seed) for seed in range(options.seeds)]
+        results[name] = [SCENARIOS[name](Baselines(options.out), seed) for seed in range(options.seeds)]
         save(options.out, "scenarios", results, table(results), plot(results))
     print(table(results))
 

@@ -1,6 +1,7 @@
 """The reference workloads, and the batches, schedule and scoring that every entrant shares with gradwire."""
 
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +10,16 @@ from typing import Any
 import torch
 
 from gradwire.core.datasets import Data
+from gradwire.core.devices import pick_device
 from gradwire.core.job_file import open_job
 from gradwire.core.loss import prepare, score
 from gradwire.core.schedule import rate_factor
-from gradwire.core.weights import build_model
+from gradwire.core.weights import build_model, fuse
 from gradwire.server.feeder import Feeder
 from gradwire.server.validation import Validator
 
-CPU = torch.device("cpu")
+GPT_JOB = str(Path(__file__).with_name("gpt_job.py"))
+_CODE = {"task": "code", "batch_size": "16", "context": "256", "vocabulary": "256"}
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,30 @@ WORKLOADS = {
     "fashion": Workload("fashion", "accuracy"),
     "text": Workload("text", "loss", {"train_windows": "6400", "val_windows": "600"}),
     "resnet": Workload(str(Path(__file__).resolve().parents[1] / "examples" / "resnet.py"), "accuracy"),
+    "recall": Workload(GPT_JOB, "loss"),
+    "gpt": Workload(GPT_JOB, "loss", _CODE | {"width": "448", "layers": "6", "rate": "2e-3"}),
+    "gpt-124m": Workload(
+        GPT_JOB,
+        "loss",
+        _CODE | {"width": "768", "layers": "12", "vocabulary": "50304", "rate": "6e-4", "batches": "1000"},
+    ),
+    "sleep-25m": Workload(str(Path(__file__).with_name("pace_job.py")), "loss"),
 }
 
 
 class Recipe:
     """One of `ranks` plain PyTorch trainers, on the samples and schedule of a gradwire run with this seed."""
 
-    def __init__(self, workload: Workload, seed: int, ranks: int, epochs: float = 1) -> None:
+    def __init__(
+        self, workload: Workload, seed: int, ranks: int, epochs: float = 1, rate: float = 1, device: str = "cpu"
+    ) -> None:
+        """`rate` multiplies the job's learning rate."""
         self.job = job = open_job(workload.job).build(workload.args)
-        self.model = build_model(job, seed)
+        self.device = pick_device(device)
+        self.model = build_model(job, seed).to(self.device)
         self.optimizer = job.optimizer(self.model)
-        self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
+        fuse(self.optimizer)  # as gradwire does
+        self._base_rates = [rate * group["lr"] for group in self.optimizer.param_groups]
         self._data, self._seed, self._ranks = Data(job, "train", seed), seed, ranks
         self._tickets, feeder, is_last = [], Feeder(job, self._data, seed, epochs), False
         while not is_last:
@@ -56,21 +72,34 @@ class Recipe:
         factor = rate_factor(self.job.schedule, self.job.warmup, step / self.steps, (step + 1) / self.steps)
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * factor
-        for rank in ranks:
-            ticket = self._tickets[step * self._ranks + rank]
-            batch = prepare(self.job, self._data.batch(ticket.indices.tolist(), None), CPU, training=True)
-            yield score(self.job, model, batch, ticket.samples).loss
+        tickets = [self._tickets[step * self._ranks + rank] for rank in ranks]
+        has_batch_norm = any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in self.model.modules())
+        for group in [[ticket] for ticket in tickets] if has_batch_norm else [tickets]:
+            indices = [index for ticket in group for index in ticket.indices.tolist()]
+            batch = prepare(self.job, self._data.batch(indices, None), self.device, training=True)
+            yield score(self.job, model, batch, len(indices)).loss * (len(group) / len(tickets))
+
+    def step(self) -> None:
+        if self.job.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.clip)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def quality(self) -> dict[str, Any]:
-        validator = Validator(self.job, Data(self.job, "val", self._seed), self.model, CPU, None)
+        validator = Validator(self.job, Data(self.job, "val", self._seed), self.model, self.device, None)
         result = validator.run(0, 0, threading.Event())
         return {"loss": result.loss, "accuracy": result.metrics["accuracy"]}
 
     def train_dense(self) -> dict[str, Any]:
-        """What DDP computes, by accumulation in one process."""
+        """What DDP computes, in one process."""
+        began = time.perf_counter()
         for step in range(self.steps):
             for loss in self.losses(self.model, step, list(range(self._ranks))):
-                (loss / self._ranks).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        return self.quality()
+                loss.backward()
+            self.step()
+        self.wait_for_device()
+        return {"seconds": time.perf_counter() - began, **self.quality()}

@@ -8,25 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.compression.codec import (
-    Buffer,
-    Bytes,
-    Codec,
-    NonFiniteError,
-    Reader,
-    Shapes,
-    byte_view,
-    chunk_size,
-    total_size,
-)
-from gradwire.compression.delta import CHUNK, DenseDelta, Floats
+from gradwire.compression.codec import Buffer, Bytes, Codec, NonFiniteError, Reader, Shapes, byte_view, total_size
+from gradwire.compression.delta import DenseDelta, chunk_size
 from gradwire.core.errors import PeerError
+from gradwire.core.model.transfer import to_device, to_host
 
 SMALLEST_NORMAL = 2.0**-126  # the least divisor: some devices take anything smaller for zero
 
 
 class BlockCodec(Codec):
-    """Quantises with torch on the vector's device. A weight decodes to its level times its block's scale."""
+    """Quantises and expands in torch, on any device. A weight decodes to its level times its block's scale."""
 
     block: ClassVar[int]  # divides CHUNK
     bits: ClassVar[int]
@@ -39,8 +30,8 @@ class BlockCodec(Codec):
 
     @classmethod
     @abstractmethod
-    def levels(cls, codes: Bytes) -> Floats:
-        """A new array of the numbers that packed codes stand for."""
+    def levels(cls, codes: Tensor) -> Tensor:
+        """A new fp32 tensor of the numbers that packed codes stand for."""
 
     @classmethod
     def codes_are_valid(cls, codes: Bytes) -> bool:
@@ -59,39 +50,36 @@ class BlockCodec(Codec):
             blocks = self._blocks(chunk)
             # The bits of magnitudes sort as the floats do, with NaN on top, and are faster to compare.
             peaks = blocks.abs().view(torch.int32).amax(dim=1, keepdim=True).view(torch.float32)
-            if not np.isfinite(peaks.cpu().numpy()).all():
+            if not np.isfinite(to_host(peaks).numpy()).all():
                 raise NonFiniteError
             codes, scales = self.quantise(blocks, peaks)
             rows = slice(start // self.block, (start + step) // self.block)
-            all_scales[rows] = scales.cpu().numpy()[:, 0]
-            all_codes[rows] = codes.cpu().numpy().view(np.uint8).reshape(len(blocks), -1)
+            all_scales[rows] = to_host(scales).numpy()[:, 0]
+            all_codes[rows] = to_host(codes).numpy().view(np.uint8).reshape(len(blocks), -1)
         return [byte_view(all_scales), byte_view(all_codes)[: self._code_bytes(len(vector))]]
 
     @classmethod
-    def read(cls, reader: Reader, shapes: Shapes) -> DenseDelta:
+    def read(cls, reader: Reader, shapes: Shapes, device: torch.device) -> DenseDelta:
         size = total_size(shapes)
         scales = reader.array(np.float32, -(-size // cls.block))
         # As unsigned bits, NaN and negative numbers are larger still.
         if (scales.view(np.uint32) > np.float32(cls.max_scale).view(np.uint32)).any():
             raise PeerError(f"the {cls.name} payload has a scale out of range")
-        chunks = []
-        for start in range(0, size, CHUNK):
-            count = min(CHUNK, size - start)
-            codes = reader.array(np.uint8, cls._code_bytes(count))
-            if count % cls.block:
-                padding = cls._code_bytes(count + -count % cls.block) - len(codes)
-                codes = np.concatenate([codes, np.zeros(padding, np.uint8)])
-            if not cls.codes_are_valid(codes):
-                raise PeerError(f"the {cls.name} payload has a value out of range")
-            chunks.append((count, codes, scales[start // cls.block : (start + CHUNK) // cls.block, None]))
+        received = np.frombuffer(reader.take(cls._code_bytes(size)), np.uint8)
+        codes = np.empty(len(scales) * cls._code_bytes(cls.block), np.uint8)
+        codes[: len(received)], codes[len(received) :] = received, 0
+        if size and not cls.codes_are_valid(codes):
+            raise PeerError(f"the {cls.name} payload has a value out of range")
+        packed, column = (to_device(torch.from_numpy(array), device) for array in (codes, scales[:, None]))
 
-        def pieces() -> Iterator[Floats]:
-            for count, codes, column in chunks:
-                values = cls.levels(codes)
-                torch.from_numpy(values).view(-1, cls.block).mul_(torch.from_numpy(column))
-                yield values[:count]
+        def pieces() -> Iterator[Tensor]:
+            step = chunk_size(packed)
+            for start in range(0, size, step):
+                values = cls.levels(packed[cls._code_bytes(start) : cls._code_bytes(start + step)])
+                values.view(-1, cls.block).mul_(column[start // cls.block : (start + step) // cls.block])
+                yield values[: size - start]
 
-        return DenseDelta(size, pieces)
+        return DenseDelta(size, pieces, [packed, column])
 
     @classmethod
     def _blocks(cls, chunk: Tensor) -> Tensor:

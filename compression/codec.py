@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradwire.compression.delta import CHUNK, DEVICE_CHUNK, Delta
+from gradwire.compression.delta import DEVICE_CHUNK, Delta
 from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.model.fragments import Shapes as Shapes
+from gradwire.core.model.transfer import to_host
 
-Shapes = tuple[tuple[int, ...], ...]
 Buffer = bytes | bytearray | memoryview
 Bytes = NDArray[np.uint8]
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -63,6 +64,8 @@ class Codec(ABC):
     name: ClassVar[str]
     tag: ClassVar[int]  # a payload's first byte
     lossless: bool = False
+    is_fine: bool = False  # what it drops is under 1% of a vector, so gradients pass as good as dense
+    density: float = 1.0  # the share of the weights that a payload moves
 
     def __init__(self) -> None:
         self.spec: str = self.name
@@ -85,7 +88,7 @@ class Codec(ABC):
 
     @classmethod
     @abstractmethod
-    def read(cls, reader: Reader, shapes: Shapes) -> Delta:
+    def read(cls, reader: Reader, shapes: Shapes, device: torch.device) -> Delta:
         """The inverse of `write`. Raises PeerError unless every value is finite."""
 
     def encode(self, vector: Tensor, shapes: Shapes) -> bytes:
@@ -95,7 +98,7 @@ class Codec(ABC):
     def encode_with_delta(self, vector: Tensor, shapes: Shapes) -> tuple[bytes, Delta]:
         """The payload, and exactly what decoding it gives."""
         payload = self.encode(vector, shapes)
-        return payload, self.read(Reader(memoryview(payload)[HEADER.size :]), shapes)
+        return payload, self.read(Reader(memoryview(payload)[HEADER.size :]), shapes, vector.device)
 
     def _payload(self, parts: list[Buffer], shapes: Shapes) -> bytes:
         return b"".join([HEADER.pack(self.tag, total_size(shapes)), *parts])
@@ -109,10 +112,6 @@ def total_size(shapes: Shapes) -> int:
 def byte_view(data: Buffer | NDArray[Any]) -> memoryview:
     view = data.data if isinstance(data, np.ndarray) else memoryview(data)
     return view.cast("B") if view.nbytes and view.c_contiguous else memoryview(view.tobytes())
-
-
-def chunk_size(vector: Tensor) -> int:
-    return CHUNK if vector.is_cpu else DEVICE_CHUNK
 
 
 def checked_vector(vector: Tensor, shapes: Shapes) -> Tensor:
@@ -129,7 +128,7 @@ def finite_peak(values: Tensor) -> float:
     """The largest magnitude, or NonFiniteError."""
     if not values.numel():
         return 0.0
-    low, high = map(float, values.aminmax())
+    low, high = to_host(torch.stack(values.aminmax())).tolist()
     if not (math.isfinite(low) and math.isfinite(high)):
         raise NonFiniteError
-    return max(-low, high)
+    return float(max(-low, high))

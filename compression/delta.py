@@ -1,8 +1,8 @@
-"""A decoded vector, kept compact until it is added to something."""
+"""A decoded vector, kept compact on its device until it is added to something."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ class Delta(ABC):
     """What a payload decodes to: `size` finite fp32 values."""
 
     size: int
+    tensors: Sequence[Tensor]  # all that it holds
 
     @abstractmethod
     def add_to(self, target: Tensor, alpha: float = 1.0) -> None:
@@ -42,51 +43,51 @@ class Delta(ABC):
 class DenseDelta(Delta):
     """Expanded piece by piece on each use, which spares a model-sized buffer."""
 
-    def __init__(self, size: int, pieces: Callable[[], Iterable[Floats]]) -> None:
+    def __init__(self, size: int, pieces: Callable[[], Iterable[Tensor]], tensors: Sequence[Tensor]) -> None:
         self.size = size
         self.pieces = pieces
+        self.tensors = tensors
 
     def add_to(self, target: Tensor, alpha: float = 1.0) -> None:
         target = self._checked(target)
-        for span, piece in self._placed():
+        for span, piece in self.placed():
             target[span].add_(piece.to(target.device), alpha=alpha)
 
     def norm(self) -> float:
-        return math.sqrt(sum(map(_sum_of_squares, self.pieces())))
+        return math.hypot(*map(_norm, self.pieces()))
 
     def dense(self) -> Tensor:
         values = torch.empty(self.size, dtype=torch.float32, device="cpu")
-        for span, piece in self._placed():
+        for span, piece in self.placed():
             values[span] = piece
         return values
 
-    def _placed(self) -> Iterator[tuple[slice, Tensor]]:
+    def placed(self) -> Iterator[tuple[slice, Tensor]]:
         start = 0
         for piece in self.pieces():
-            yield slice(start, start + piece.size), torch.from_numpy(piece)
-            start += piece.size
+            yield slice(start, start + len(piece)), piece
+            start += len(piece)
 
 
 class SparseDelta(Delta):
-    """Groups of values at distinct indices, and zero elsewhere."""
+    """Values at distinct, rising indices, and zero elsewhere."""
 
-    def __init__(self, size: int, groups: list[tuple[Indices, Floats]]) -> None:
+    def __init__(self, size: int, indices: Tensor, values: Tensor) -> None:
         self.size = size
-        self.groups = groups
+        self.indices, self.values = self.tensors = indices, values
 
     def add_to(self, target: Tensor, alpha: float = 1.0) -> None:
         target = self._checked(target)
-        for group in self.groups:
-            indices, values = (torch.from_numpy(array).to(target.device) for array in group)
-            if alpha != 1:
-                values = values * alpha
-            if target.is_cpu:
-                target.scatter_add_(0, indices, values)
-            else:  # CUDA's atomic addition flushes subnormals to zero
-                target[indices] += values
+        indices, values = self.indices.to(target.device), self.values.to(target.device)
+        if alpha != 1:
+            values = values * alpha
+        if is_on_host(target):
+            target.scatter_add_(0, indices, values)
+        else:  # CUDA's atomic addition flushes subnormals to zero
+            target.scatter_(0, indices, target.gather(0, indices).add_(values))
 
     def norm(self) -> float:
-        return math.sqrt(sum(_sum_of_squares(values) for _, values in self.groups))
+        return _norm(self.values)
 
     def dense(self) -> Tensor:
         values = torch.zeros(self.size, dtype=torch.float32, device="cpu")
@@ -94,9 +95,15 @@ class SparseDelta(Delta):
         return values
 
 
-def _sum_of_squares(values: Floats) -> float:
-    with np.errstate(over="ignore", under="ignore"):
-        total = float(np.einsum("i,i", values, values))
-    if 1e-25 < total < math.inf:
-        return total
-    return float(np.einsum("i,i", values, values, dtype=np.float64))
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether to take the few shortcuts that only the CPU has."""
+    return tensor.is_cpu
+
+
+def chunk_size(tensor: Tensor) -> int:
+    return CHUNK if is_on_host(tensor) else DEVICE_CHUNK
+
+
+def _norm(values: Tensor) -> float:
+    squares = float(values @ values)
+    return math.sqrt(squares) if 1e-25 < squares < math.inf else float(values.cpu().double().norm())

@@ -1,10 +1,9 @@
 """Error feedback: what a codec drops from one payload goes out in later ones."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
-from gradwire.compression.codec import FLOAT_MAX, Codec, Shapes, checked_vector, chunk_size, finite_peak
+from gradwire.compression.codec import FLOAT_MAX, Codec, Shapes, checked_vector, finite_peak
+from gradwire.compression.delta import chunk_size
 
 
 class ErrorFeedback:
@@ -37,13 +36,7 @@ class ErrorFeedback:
         self._residual = owed
         return payload
 
-    def reset(self) -> None:
-        self._residual = None
-
-    def state_dict(self) -> dict[str, Tensor | None]:
-        """A copy on the CPU, which later calls leave alone."""
-        return {"residual": None if self._residual is None else self._residual.to("cpu", copy=True)}
-
-    def load_state_dict(self, state: Mapping[str, Tensor | None]) -> None:
-        residual = state["residual"]
-        self._residual = None if residual is None else residual.clone()
+    def take(self) -> Tensor | None:
+        """The residual, which it then forgets."""
+        residual, self._residual = self._residual, None
+        return residual

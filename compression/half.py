@@ -8,7 +8,6 @@ from torch import Tensor
 
 from gradwire.compression.blockwise import SMALLEST_NORMAL, BlockCodec
 from gradwire.compression.codec import Bytes
-from gradwire.compression.delta import Floats
 
 EXPONENT_BITS = 0x7F800000
 
@@ -18,6 +17,7 @@ class Half(BlockCodec):
 
     block = 1024
     bits = 16
+    is_fine = True
     max_scale = 2.0**113
     dtype: ClassVar[torch.dtype]
     top_level: ClassVar[float]  # the last value below 2**15, which at the largest scale would be infinite
@@ -30,8 +30,8 @@ class Half(BlockCodec):
         return (blocks / scales).clamp_(-cls.top_level, cls.top_level).to(cls.dtype).view(torch.int16), scales
 
     @classmethod
-    def levels(cls, codes: Bytes) -> Floats:
-        return torch.from_numpy(codes).view(cls.dtype).float().numpy()
+    def levels(cls, codes: Tensor) -> Tensor:
+        return codes.view(cls.dtype).float()
 
     @classmethod
     def codes_are_valid(cls, codes: Bytes) -> bool:

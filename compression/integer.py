@@ -1,12 +1,10 @@
 """`int8` and `int4`: each weight rounded to the nearest of evenly spaced levels, zero among them."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradwire.compression.blockwise import SMALLEST_NORMAL, BlockCodec
-from gradwire.compression.codec import FLOAT_MAX, Bytes
-from gradwire.compression.delta import Floats
+from gradwire.compression.codec import FLOAT_MAX
 
 
 class Int8(BlockCodec):
@@ -14,6 +12,7 @@ class Int8(BlockCodec):
     tag = 4
     block = 256
     bits = 8
+    is_fine = True
     max_scale = FLOAT_MAX / 128
 
     @classmethod
@@ -21,8 +20,8 @@ class Int8(BlockCodec):
         return _rounded(blocks, peaks, 127, cls.max_scale)
 
     @classmethod
-    def levels(cls, codes: Bytes) -> Floats:
-        return codes.view(np.int8).astype(np.float32)
+    def levels(cls, codes: Tensor) -> Tensor:
+        return codes.view(torch.int8).float()
 
 
 class Int4(BlockCodec):
@@ -39,12 +38,11 @@ class Int4(BlockCodec):
         return (pairs | pairs >> 4).to(torch.uint8), scales
 
     @classmethod
-    def levels(cls, codes: Bytes) -> Floats:
-        pairs = codes.astype(np.uint16)
+    def levels(cls, codes: Tensor) -> Tensor:
+        pairs = codes.to(torch.int16)
         pairs |= pairs << 4
         pairs &= 0x0F0F
-        levels: Floats = (pairs.view(np.int8) - np.int8(8)).astype(np.float32)
-        return levels
+        return pairs.view(torch.int8).sub_(8).float()
 
 
 def _rounded(blocks: Tensor, peaks: Tensor, top_level: int, max_scale: float) -> tuple[Tensor, Tensor]:

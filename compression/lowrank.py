@@ -3,7 +3,7 @@
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradwire.compression.codec import FLOAT_MAX, Buffer, Codec, Reader, Shapes, finite_peak, total_size
-from gradwire.compression.delta import CHUNK, Delta, DenseDelta, Floats
+from gradwire.compression.delta import Delta, DenseDelta, chunk_size
 from gradwire.compression.integer import Int8
 from gradwire.core.errors import PeerError
+from gradwire.core.model.transfer import to_device
 
 RANK = struct.Struct("<H")
 MAX_RANK = 1024
@@ -64,15 +65,16 @@ class LowRank(Codec):
         return parts
 
     @classmethod
-    def read(cls, reader: Reader, shapes: Shapes) -> Delta:
+    def read(cls, reader: Reader, shapes: Shapes, device: torch.device) -> Delta:
         (rank,) = reader.fields(RANK)
         if not 1 <= rank <= MAX_RANK:
             raise PeerError(f"the payload's rank, {rank}, is out of range")
-        sources = [
-            _read_matrix(reader, rows, size // rows, rank) if rows else Int8.read(reader, ((size,),)).pieces
+        parts = [
+            _read_matrix(reader, rows, size // rows, rank, device) if rows else Int8.read(reader, ((size,),), device)
             for size, rows in _stretches(shapes, rank)
         ]
-        return DenseDelta(total_size(shapes), lambda: (piece for source in sources for piece in source()))
+        tensors = [tensor for part in parts for tensor in part.tensors]
+        return DenseDelta(total_size(shapes), lambda: (piece for part in parts for piece in part.pieces()), tensors)
 
 
 def _factor_bytes(rows: int, columns: int, rank: int) -> int:
@@ -129,22 +131,22 @@ def _quantise(factor: Tensor) -> tuple[NDArray[np.int16], NDArray[np.float64]]:
     return np.rint(components / np.where(peaks, peaks, 1)[:, None] * TOP_LEVEL).astype(np.int16), peaks
 
 
-def _read_matrix(reader: Reader, rows: int, columns: int, rank: int) -> Callable[[], Iterable[Floats]]:
+def _read_matrix(reader: Reader, rows: int, columns: int, rank: int, device: torch.device) -> DenseDelta:
     amplitudes = reader.array(np.float32, rank)
     if not (amplitudes >= 0).all() or math.fsum(amplitudes.tolist()) > MAX_AMPLITUDE:
         raise PeerError("the lowrank payload has an amplitude out of range")
     left = reader.array(np.int16, rank * rows).reshape(rank, rows) * np.float32(2**-15) * amplitudes[:, None]
     right = reader.array(np.int16, rank * columns).reshape(rank, columns) * np.float32(2**-15)
-    return partial(_outer_sums, left, right)
+    factors = [to_device(torch.from_numpy(factor), device) for factor in (left, right)]
+    return DenseDelta(rows * columns, partial(_outer_sums, *factors), factors)
 
 
-def _outer_sums(left: Floats, right: Floats) -> Iterator[Floats]:
+def _outer_sums(left: Tensor, right: Tensor) -> Iterator[Tensor]:
     """Separate multiplications and additions in a fixed order: a matrix product's bits depend on the machine."""
-    step = max(1, CHUNK // right.shape[1])
-    columns, rows = torch.from_numpy(left).unsqueeze(2), torch.from_numpy(right)
+    step = max(1, chunk_size(right) // right.shape[1])
     for start in range(0, left.shape[1], step):
-        products = map(torch.mul, columns[:, start : start + step], rows)
+        products = map(torch.mul, left[:, start : start + step, None], right)
         total = next(products)
         for product in products:
             total += product
-        yield total.numpy().reshape(-1)
+        yield total.view(-1)

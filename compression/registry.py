@@ -3,6 +3,8 @@
 import difflib
 from functools import lru_cache
 
+import torch
+
 from gradwire.compression.codec import HEADER, Buffer, Codec, Reader, Shapes, total_size
 from gradwire.compression.delta import Delta
 from gradwire.compression.exact import Exact
@@ -12,6 +14,7 @@ from gradwire.compression.lowrank import LowRank
 from gradwire.compression.sign import Sign
 from gradwire.compression.topk import TopK
 from gradwire.core.errors import PeerError, UsageError
+from gradwire.core.model.transfer import CPU
 
 CODECS: tuple[type[Codec], ...] = (Exact, Fp16, Bf16, Int8, Int4, Sign, TopK, LowRank)
 _BY_NAME = {codec.name: codec for codec in CODECS}
@@ -33,7 +36,7 @@ def parse_codec(spec: str) -> Codec:
         raise UsageError(f"bad codec {spec!r}: {error}. {_KNOWN}") from None
 
 
-def decode(payload: Buffer, shapes: Shapes) -> Delta:
+def decode(payload: Buffer, shapes: Shapes, device: torch.device = CPU) -> Delta:
     """The finite vector that a payload stands for, the same on every machine, or PeerError."""
     reader = Reader(payload)
     tag, size = reader.fields(HEADER)
@@ -41,6 +44,6 @@ def decode(payload: Buffer, shapes: Shapes) -> Delta:
         raise PeerError(f"the payload names an unknown codec (tag {tag})")
     if size != total_size(shapes):
         raise PeerError(f"the payload is for {size} weights, not {total_size(shapes)}")
-    delta = _BY_TAG[tag].read(reader, shapes)
+    delta = _BY_TAG[tag].read(reader, shapes, device)
     reader.finish()
     return delta

@@ -33,7 +33,7 @@ def read_planes(reader: Reader, count: int, width: int) -> NDArray[Any]:
     return numbers[:count]
 
 
-def write_indices(indices: Indices, first: int) -> list[Buffer]:
+def write_indices(indices: NDArray[np.signedinteger[Any]], first: int) -> list[Buffer]:
     """At least one index, none below `first`, each as the number skipped since the one before."""
     gaps = np.empty_like(indices)
     gaps[0] = indices[0] - first + 1
@@ -46,7 +46,7 @@ def write_indices(indices: Indices, first: int) -> list[Buffer]:
     # A quotient is that many zeros and then a one.
     gaps >>= width
     gaps[1:] += 1
-    ones = np.cumsum(gaps)
+    ones = np.cumsum(gaps, dtype=np.int64)
     unary = np.zeros(ones[-1] + 1, np.bool_)
     unary[ones] = True
     quotients = byte_view(np.packbits(unary))

@@ -4,7 +4,6 @@ Magnitudes are compared by their bits, which sort as the floats do and put NaN a
 Those are therefore always selected, and only the selection needs checking for them.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -12,23 +11,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradwire.compression.codec import NonFiniteError, chunk_size
-from gradwire.compression.delta import Floats, Indices
+from gradwire.compression import delta
+from gradwire.compression.delta import DEVICE_CHUNK, Indices
+from gradwire.core.model.transfer import to_device, to_host
 
 MAGNITUDE_BITS = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
 SAMPLE_HITS = 400  # sampled values above the threshold; the count then varies by about 5%
 MAX_SAMPLE = 1 << 16
 TOLERANCE = 0.25  # how far the count may be from the one asked for
-
-Bits = NDArray[np.int32]
-Scan = Callable[[Tensor, int], tuple[Indices, Bits]]
+_HOST_CHUNK = 1 << 17
 
 
-def scan_with_numpy(chunk: Tensor, threshold: int) -> tuple[Indices, Bits]:
+def select_largest(vector: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Rising indices and their values, on the vector's device: about `count`, or every non-zero value if fewer."""
+    bits = vector.view(torch.int32)
+    for threshold in _thresholds(bits, count):
+        indices, selected = _collect(bits, threshold, count)
+        if len(indices) >= (1 - TOLERANCE) * count:
+            break
+    return indices, selected.view(torch.float32)
+
+
+def _scan_with_numpy(chunk: Tensor, threshold: int, start: int) -> tuple[Tensor, Tensor]:
+    """On the CPU, torch's comparison and `nonzero` are several times slower."""
     bits = chunk.numpy()
     indices = _true_indices((bits & MAGNITUDE_BITS) >= threshold)
-    return indices, bits.take(indices, mode="wrap")
+    return torch.from_numpy(indices + start), torch.from_numpy(bits.take(indices, mode="wrap"))
 
 
 def _true_indices(mask: NDArray[np.bool_]) -> Indices:
@@ -45,23 +54,9 @@ def _true_indices(mask: NDArray[np.bool_]) -> Indices:
     return indices
 
 
-def scan_with_torch(chunk: Tensor, threshold: int) -> tuple[Indices, Bits]:
+def _scan_with_torch(chunk: Tensor, threshold: int, start: int) -> tuple[Tensor, Tensor]:
     indices = ((chunk & MAGNITUDE_BITS) >= threshold).nonzero().view(-1)
-    return indices.cpu().numpy(), chunk[indices].cpu().numpy()
-
-
-def select_largest(vector: Tensor, count: int, scan: Scan | None = None) -> tuple[Indices, Floats]:
-    """Rising indices and their values: about `count` of them, or every non-zero value if there are fewer."""
-    scan = scan or (scan_with_numpy if vector.is_cpu else scan_with_torch)
-    bits = vector.view(torch.int32)
-    for threshold in _thresholds(bits, count):
-        indices, selected = _collect(bits, threshold, count, scan)
-        if len(indices) >= (1 - TOLERANCE) * count:
-            break
-    values = selected.view(np.float32)
-    if not np.isfinite(values).all():
-        raise NonFiniteError
-    return indices, values
+    return indices + start, chunk.gather(0, indices)
 
 
 def _thresholds(bits: Tensor, count: int) -> list[int]:
@@ -70,7 +65,7 @@ def _thresholds(bits: Tensor, count: int) -> list[int]:
     if count >= size:
         return [1]
     sample_size = min(size, MAX_SAMPLE, max(4096, SAMPLE_HITS * size // count))
-    sample = bits.index_select(0, _sample_indices(size, sample_size).to(bits.device)).cpu().numpy() & MAGNITUDE_BITS
+    sample = to_host(bits.gather(0, _sample_indices(size, sample_size, bits.device))).numpy() & MAGNITUDE_BITS
     hits = max(1, round(sample_size * count / size))
     generous = max(0, sample_size - 3 * hits - 8)
     sample.partition(generous)
@@ -78,39 +73,36 @@ def _thresholds(bits: Tensor, count: int) -> list[int]:
     return sorted({1, *(min(max(1, int(guess)), INFINITY_BITS) for guess in (top[0], top[-hits]))}, reverse=True)
 
 
-@lru_cache(maxsize=8)
-def _sample_indices(size: int, sample_size: int) -> Tensor:
+@lru_cache(maxsize=32)
+def _sample_indices(size: int, sample_size: int, device: torch.device) -> Tensor:
     """One index at random from each of equal stretches: a fixed stride could fall in step with a matrix's rows."""
     edges = np.arange(sample_size + 1, dtype=np.int64) * size // sample_size
-    return torch.from_numpy(np.random.default_rng(0).integers(edges[:-1], edges[1:]))
+    return to_device(torch.from_numpy(np.random.default_rng(0).integers(edges[:-1], edges[1:])), device)
 
 
-def _collect(bits: Tensor, threshold: int, count: int, scan: Scan) -> tuple[Indices, Bits]:
+def _collect(bits: Tensor, threshold: int, count: int) -> tuple[Tensor, Tensor]:
     """What reaches the threshold. A surplus is trimmed on the way, so ties cannot fill the memory."""
-    step = chunk_size(bits)
-    capacity = min(len(bits), 2 * count + step)
-    indices, selected = np.empty(capacity, np.int64), np.empty(capacity, np.int32)
+    scan, step = (_scan_with_numpy, _HOST_CHUNK) if delta.is_on_host(bits) else (_scan_with_torch, 4 * DEVICE_CHUNK)
+    found: list[tuple[Tensor, Tensor]] = []
     held = 0
-    for start in range(0, len(bits), step):
-        found, found_bits = scan(bits[start : start + step], threshold)
-        np.add(found, start, out=indices[held : held + len(found)])
-        selected[held : held + len(found)] = found_bits
-        held += len(found)
+    for start in range(0, max(1, len(bits)), step):
+        found.append(scan(bits[start : start + step], threshold, start))
+        held += len(found[-1][0])
         if held > 2 * count:
-            threshold = min(_trim(indices[:held], selected[:held], count) + 1, INFINITY_BITS)
-            held = count
-    if held > (1 + TOLERANCE) * count:
-        _trim(indices[:held], selected[:held], count)
-        held = count
-    return indices[:held], selected[:held]
+            indices, selected, least = _trimmed(*_joined(found), count)
+            found, held, threshold = [(indices, selected)], count, min(least + 1, INFINITY_BITS)
+    return _trimmed(*_joined(found), count)[:2] if held > (1 + TOLERANCE) * count else _joined(found)
 
 
-def _trim(indices: Indices, selected: Bits, count: int) -> int:
-    """Move the `count` largest to the front, in order, and return the bits of the least of them."""
+def _joined(found: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    indices, selected = zip(*found, strict=True)
+    return found[0] if len(found) == 1 else (torch.cat(indices), torch.cat(selected))
+
+
+def _trimmed(indices: Tensor, selected: Tensor, count: int) -> tuple[Tensor, Tensor, int]:
+    """The `count` largest, in order, and the bits of the least of them."""
     magnitudes = selected & MAGNITUDE_BITS
-    least = int(np.partition(magnitudes, -count)[-count])
-    keep = magnitudes > least
-    keep[np.flatnonzero(magnitudes == least)[: count - np.count_nonzero(keep)]] = True
-    kept = np.flatnonzero(keep)
-    indices[:count], selected[:count] = indices[kept], selected[kept]
-    return least
+    least = magnitudes.topk(count, sorted=False).values.min()
+    above, tied = magnitudes > least, magnitudes == least
+    kept = (above | (tied & (tied.cumsum(0) <= count - above.sum()))).nonzero().view(-1)
+    return indices.gather(0, kept), selected.gather(0, kept), int(least)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -53,6 +54,10 @@ class Layout:
         self.shapes = tuple(entry.shape for entry in self.trained)
         self.size = sum(entry.size for entry in self.trained)
         self.fingerprint = hashlib.sha256(msgspec.json.encode(self.entries)).hexdigest()
+        self._starts = list(itertools.accumulate((entry.size for entry in self.trained), initial=0))
+        # What a pull can hold. The view is fp32 whatever the model's own types.
+        as_view = [msgspec.structs.replace(entry, dtype="float32") for entry in self.trained]
+        self.pulled = as_view + self.buffers + self.frozen
         if not self.size:
             raise UsageError("the model has no weights to train")
 
@@ -73,6 +78,11 @@ class Layout:
         """Views of a flat vector, one for each trained tensor."""
         pieces = vector.split([entry.size for entry in self.trained])
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+
+    def spans_within(self, indices: Iterable[int], part: slice) -> list[slice]:
+        """Where these trained tensors lie in a part of the flat vector, counted from the part's start."""
+        edges = ((max(self._starts[index], part.start), min(self._starts[index + 1], part.stop)) for index in indices)
+        return [slice(start - part.start, stop - part.start) for start, stop in edges if start < stop]
 
     def frozen_digest(self) -> str:
         return digest(self.tensors(self.frozen))

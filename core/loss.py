@@ -17,16 +17,28 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job import Job
+from gradwire.core.model.transfer import to_device
 from gradwire.core.tree import map_leaves
 
 IGNORED_LABEL = -100
+_BAD_RESULT = "the job's loss() must return a tensor with one number, or that and a weight of at least 0"
 
 
 @dataclass
 class Score:
     loss: Tensor  # the mean over `weight`
-    weight: float
-    metrics: dict[str, float] = field(default_factory=dict)
+    weight: float | Tensor  # counts stay on the device until they are needed
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+
+    def read(self) -> tuple[float, float, dict[str, float]]:
+        """The loss, the weight and the metrics. It waits for the device."""
+        return self.loss.item(), checked_weight(float(self.weight)), {n: float(v) for n, v in self.metrics.items()}
+
+
+def checked_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise UsageError(_BAD_RESULT)
+    return weight
 
 
 def prepare(job: Job, batch: Any, device: torch.device, training: bool) -> Any:
@@ -41,9 +53,11 @@ def score(job: Job, model: nn.Module, batch: Any, samples: int) -> Score:
     result = job.loss(model, batch)
     loss, weight = result if isinstance(result, tuple | list) and len(result) == 2 else (result, samples)
     is_weight = isinstance(weight, numbers.Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_weight or not 0 <= float(weight) < math.inf:
-        raise UsageError("the job's loss() must return a tensor with one number, or that and a weight of at least 0")
-    return Score(loss.reshape(()), float(weight))
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not is_weight:
+        raise UsageError(_BAD_RESULT)
+    if isinstance(weight, Tensor) and weight.device == loss.device:
+        return Score(loss.reshape(()), weight.detach())
+    return Score(loss.reshape(()), checked_weight(float(weight)))
 
 
 def as_job_loss(loss: Any) -> Any:
@@ -57,7 +71,7 @@ def as_job_loss(loss: Any) -> Any:
         if outputs.ndim > 2 and outputs.shape[:-1] == labels.shape:  # a class for each token
             outputs, labels = outputs.flatten(0, -2), labels.flatten()
         if hasattr(loss, "ignore_index") and not labels.is_floating_point():
-            return loss(outputs, labels), int((labels != loss.ignore_index).sum())
+            return loss(outputs, labels), (labels != loss.ignore_index).sum()
         return loss(outputs, labels)
 
     return on_batch
@@ -68,7 +82,7 @@ def _to_device(leaf: Any, device: torch.device) -> Any:
         return leaf
     lacks_doubles = device.type == "mps" and leaf.data.dtype == torch.float64
     movable: Any = leaf.float() if lacks_doubles else leaf  # torch's annotations deny that a packed one moves
-    return movable.to(device)
+    return to_device(movable, device) if isinstance(movable, Tensor) else movable.to(device)
 
 
 def _as_rows(field: Any) -> Any:
@@ -99,10 +113,10 @@ def _default_score(model: nn.Module, batch: Any, samples: int) -> Score:
 def _classification_score(logits: Tensor, labels: Tensor) -> Score:
     if logits.shape[:-1] == labels.shape:
         logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
-    counted = int((labels != IGNORED_LABEL).sum())
+    counted = (labels != IGNORED_LABEL).sum()
     loss = functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED_LABEL)
-    correct = int((logits.detach().max(1).indices == labels).sum())
-    return Score(loss, counted, {"accuracy": correct / max(counted, 1)})
+    correct = (logits.detach().max(1).indices == labels).sum()
+    return Score(loss, counted, {"accuracy": correct / counted.clamp(min=1)})
 
 
 def _output_field(output: Any, name: str) -> Any:
@@ -129,9 +143,9 @@ def _forward_parameters(forward: Any) -> tuple[tuple[str, ...], bool]:
     return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _counted_labels(model: Any, labels: Any, samples: int) -> int:
+def _counted_labels(model: Any, labels: Any, samples: int) -> int | Tensor:
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return samples
     # A causal model of the transformers library shifts the labels itself, so the first never counts.
     is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
-    return int(((labels[..., 1:] if is_causal else labels) != IGNORED_LABEL).sum())
+    return ((labels[..., 1:] if is_causal else labels) != IGNORED_LABEL).sum()

@@ -17,6 +17,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     inner_scale: float = 1.0  # on the job's learning rate, for local steps
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
+    drift_decay: float = 0.0  # for each step: how far the weights that it trains are drawn back to the view
+    merge_power: float = 0.0  # from 0, the plain mean, to 1, each weight's mean over those who sent it
 
     def __str__(self) -> str:
         detail = {

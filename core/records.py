@@ -29,7 +29,6 @@ class Figures(msgspec.Struct, omit_defaults=True):
     compressed_bytes: Amount = 0.0
     sent_bytes: Amount = 0.0
     received_bytes: Amount = 0.0
-    receive_rate: Amount = 0.0  # bytes a second; a level, not an amount
     forward_seconds: Amount = 0.0  # these three are parts of compute_seconds
     backward_seconds: Amount = 0.0
     optimizer_seconds: Amount = 0.0
@@ -91,6 +90,7 @@ class Rates(msgspec.Struct, frozen=True):
     codecs: float = 0.0
     waiting: float = 0.0
     data_waiting: float = 0.0
+    round_waiting: float = 0.0  # the part of `waiting` that neither the link nor a lack of batches explains
 
     @property
     def pace(self) -> float | None:
@@ -171,12 +171,21 @@ class Finding(msgspec.Struct, frozen=True):
     seconds: float = 0.0  # of training, when it was last seen
 
 
+class Transfer(msgspec.Struct, frozen=True):
+    """A pull or a last upload, which may take minutes."""
+
+    what: str
+    done: int  # bytes
+    total: int
+
+
 class Snapshot(Work):
     job: str
     weights: int  # trained ones
     status: str = "starting"  # then running, and at last completed, stopped or failed
     stop_reason: str | None = None  # why it stopped early
     waiting_for: str = ""
+    transfers: list[Transfer] = []
     plan: str = ""
     progress: float = 0.0
     epochs: float = 0.0

@@ -12,6 +12,7 @@ from gradwire.core.errors import PeerError
 
 Buffer = bytes | bytearray | memoryview
 
+DIGEST_BYTES = 16
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPES = {name: dtype for name, dtype in DTYPES.items() if not name.startswith(("q", "bits")) and dtype.itemsize}
 
@@ -47,19 +48,13 @@ def _octets(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def digests(tensors: Iterable[Tensor]) -> list[bytes]:
+    """One for each tensor."""
+    return [hashlib.sha256(raw_bytes(tensor)).digest()[:DIGEST_BYTES] for tensor in tensors]
+
+
 def digest(tensors: Iterable[Tensor]) -> str:
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(raw_bytes(tensor))
     return hasher.hexdigest()
-
-
-def checksum(vector: Tensor) -> int:
-    """A sum over the bits of an fp32 vector: cheap enough for every round, and the same on every device."""
-    paired = len(vector) // 2 * 2
-    if vector.device.type == "mps":
-        vector = vector.cpu()  # its 64-bit sums are not exact
-    total = int(vector[:paired].view(torch.int64).sum()) if paired else 0
-    if paired < len(vector):
-        total += int(vector[paired:].view(torch.int32))
-    return total % 2**63

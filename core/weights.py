@@ -15,6 +15,8 @@ from gradwire.core.job_file import user_code
 from gradwire.core.layout import Layout
 from gradwire.core.seeding import seed_everything
 
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
+
 
 def build_model(job: Job, seed: int) -> nn.Module:
     seed_everything(seed)
@@ -62,7 +64,7 @@ class Stepper:
             raise UsageError("the job's optimizer holds none of the model's trained weights")
         for frozen in [p for p in self._optimizer.state if not p.requires_grad]:
             del self._optimizer.state[frozen]  # or it would fill every checkpoint
-        if weights.flat.is_cpu:
+        if weights.flat.is_cpu or weights.flat.is_cuda:
             fuse(self._optimizer)
         self.base_rates = [float(group.get("lr") or 0.0) for group in self._optimizer.param_groups]
 
@@ -83,6 +85,26 @@ class Stepper:
             if scale < 1:
                 for gradient in present:
                     gradient.mul_(scale)
+        self._apply(gradients, rate_factor)
+
+    def step_unread(self, gradients: Sequence[Tensor | None], rate_factor: float, norm: Tensor) -> None:
+        """`step` for a norm that is still on the device. If that is not finite, the gradients count for nothing."""
+        is_bad = ~norm.isfinite()
+        divisor = None if self._clip is None else ((norm + 1e-6) / self._clip).clamp_(min=1)
+        if type(self._optimizer) in _FUSABLE and all(group["fused"] for group in self._optimizer.param_groups):
+            # How GradScaler tells a fused kernel to divide the gradients, or to skip the step.
+            vars(self._optimizer).update(grad_scale=divisor, found_inf=is_bad.float())
+            try:
+                self._apply(gradients, rate_factor)
+            finally:
+                del vars(self._optimizer)["grad_scale"], vars(self._optimizer)["found_inf"]
+            return
+        for gradient in (gradient for gradient in gradients if gradient is not None):
+            values = gradient._values() if gradient.is_sparse else gradient
+            (values if divisor is None else values.div_(divisor)).masked_fill_(is_bad, 0.0)
+        self._apply(gradients, rate_factor)
+
+    def _apply(self, gradients: Sequence[Tensor | None], rate_factor: float) -> None:
         for master, grad in zip(self._masters, gradients, strict=True):
             master.grad = None if grad is None else self._in_expected_form(grad)
         for group, base_rate in zip(self._optimizer.param_groups, self.base_rates, strict=True):
@@ -115,8 +137,8 @@ class Stepper:
 
 
 def fuse(optimizer: torch.optim.Optimizer) -> None:
-    """Torch's default Adam on the CPU makes some ten passes over the weights. Its fused kernel does the same in one."""
-    for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+    """Torch's default Adam makes some ten passes over the weights. Its fused kernel does the same in one."""
+    for group in optimizer.param_groups if type(optimizer) in _FUSABLE else ():
         is_left_open = group["fused"] is None and group["foreach"] is None
         if is_left_open and not group["differentiable"] and not group["capturable"]:
             group["fused"] = True
@@ -127,11 +149,14 @@ def _beside(master: Tensor, key: str, state: Tensor) -> Tensor:
 
 
 def total_norm(tensors: Sequence[Tensor]) -> float:
-    if not tensors:
-        return 0.0
-    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    norms = [torch.linalg.vector_norm(tensor.float()) for tensor in dense]
-    return float(torch.linalg.vector_norm(torch.stack(norms)))
+    return float(unread_norm(tensors)) if tensors else 0.0
+
+
+def unread_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Of at least one tensor, on their device."""
+    dense = [(tensor.coalesce().values() if tensor.is_sparse else tensor).float() for tensor in tensors]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    return norm
 
 
 def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:

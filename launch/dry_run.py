@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from gradwire.compression.lossless import unpack
-from gradwire.compression.registry import decode, parse_codec
+from gradwire.compression.registry import parse_codec
 from gradwire.core import values
 from gradwire.core.devices import pick_device
 from gradwire.core.errors import GradwireError, UsageError
@@ -24,21 +24,22 @@ from gradwire.core.schedule import rate_factor
 from gradwire.core.seeding import load_seed
 from gradwire.core.settings import Settings
 from gradwire.core.text import format_bytes, format_duration
-from gradwire.core.weights import build_model
+from gradwire.core.weights import Stepper, build_model
 from gradwire.launch.threads import cpu_threads
 from gradwire.launch.waste import find_waste
 from gradwire.protocol.batches import decode_batch
-from gradwire.protocol.messages import Pull, Update
-from gradwire.server import measuring
+from gradwire.protocol.messages import Pull, Push, Update
 from gradwire.server.feeder import Feeder
 from gradwire.server.ledger import Ticket
 from gradwire.server.loading import pack_batch
-from gradwire.server.master import Contribution
-from gradwire.server.planner import make_plan
+from gradwire.server.model.arithmetic import Arithmetic
+from gradwire.server.model.requests import AddPush, CloseRound, PushAdded, RoundClosed
+from gradwire.server.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.server.planning.planner import make_plan
 from gradwire.server.preparation import Preparation, check_settings
 from gradwire.server.run_folder import RunFolder
 from gradwire.worker.engine import Result, TorchEngine
-from gradwire.worker.replica import Replica
+from gradwire.worker.sync.replica import Encoded, Replica
 
 Line = tuple[str, str]  # a topic and what was found
 
@@ -88,18 +89,20 @@ class _DryRun:
         return self._server.train.batch(ticket.indices.tolist(), load_seed(self._settings.seed, epoch, 0))
 
     def _join(self) -> tuple[Replica, TorchEngine]:
-        server, master = self._server, self._server.master
+        server = self._server
         model = build_model(self._job, self._settings.seed)
         if model is server.model:
             model = _copy_of(model)  # in a run, each process has its own
         layout = Layout(model.to(self._device))
         if difference := first_difference(layout.entries, server.layout.entries, "on the first call"):
             raise UsageError(f"the job's model() builds another model on each call: {difference}")
-        replica = Replica(self._job, model, layout, self._device)
-        lacks_frozen = replica.frozen_digest != server.frozen_digest
-        body = master.copy_for_pull() + (master.frozen_for_pull() if lacks_frozen else [])
-        replica.load(Pull(0, master.view_checksum, lacks_frozen), memoryview(b"".join(body)))
-        self._pull_bytes = layout.pull_bytes(lacks_frozen)
+        replica, held = Replica(layout, self._device), server.global_model.copy_view()
+        self._stepper = Stepper(self._job, model, replica.weights)
+        replica_lacks_frozen = replica.frozen_digest != server.frozen_digest
+        wanted = replica.differing(memoryview(held.digests))
+        body = b"".join(held.tensors[index] for index in wanted)
+        replica.load(Pull(0, held.checksum, wanted), memoryview(body))
+        self._pull_bytes = layout.pull_bytes(with_frozen=replica_lacks_frozen)
         return replica, TorchEngine(self._job, model, replica.weights.parameters, self._device, self._settings)
 
     def _step(self, replica: Replica, engine: TorchEngine, batch: Any, samples: int) -> tuple[Result, float]:
@@ -114,46 +117,64 @@ class _DryRun:
     def _exchange(
         self, replica: Replica, result: Result, seconds: float, samples: int, batch_bytes: int
     ) -> Iterator[Line]:
-        job, master, layout = self._job, self._server.master, self._server.layout
+        job, layout, workers = self._job, self._server.layout, self._settings.workers
         link = self._settings.link or _ASSUMED_LINK
         down_rate, up_rate, round_trip = values.link_figures(link)
-        path = measuring.Path(up_rate, down_rate, round_trip)
-        measured = measuring.Measurements(
-            shapes=layout.shapes,
-            is_adaptive=master.stepper.is_adaptive,
+        route = Route(up_rate / workers, down_rate / workers, round_trip)
+        measured = Measurements(
+            model=ModelFacts(layout.shapes, self._stepper.is_adaptive),
+            workers=workers,
+            effective_workers=workers,
             step_seconds=seconds,
-            slowest=path,
-            typical=path,
+            slowest=route,
+            typical=route,
         )
-        plan, _ = make_plan(self._settings, measured)
+        plan = make_plan(self._settings, measured).plan
         with user_code("the job's schedule"):
             for progress in (0.0, 0.5, 1.0):
                 if not 0 <= (factor := rate_factor(job.schedule, job.warmup, progress, progress)) < math.inf:
                     raise UsageError(f"the job's schedule gives the factor {factor} at progress {progress}")
         up, down = self._round(replica, result, plan, samples)
         steps = plan.local_steps
-        yield "Plan", f"on a {link} link (--link), about: {plan}"
+        yield "Plan", f"for {workers} workers on a {link} link (--link), about: {plan}"
         each = f"{format_bytes(up / steps)} up, {format_bytes(down / steps)} down, {format_bytes(batch_bytes)} of data"
-        yield "Traffic", f"for each worker and step: {each}; {format_bytes(self._pull_bytes)} to join"
+        yield "Traffic", f"for each worker and step: {each}; up to {format_bytes(self._pull_bytes)} to join"
         busy = max(up / steps / up_rate, (down / steps + batch_bytes) / down_rate)
         verdict = "the link sets the pace" if busy > seconds else "less than the step takes"
         yield "Link", f"{format_duration(busy)} a step: {verdict}"
 
     def _round(self, replica: Replica, result: Result, plan: Plan, samples: int) -> tuple[int, int]:
         """The bytes of a push and of its update."""
-        master, layout = self._server.master, self._server.layout
         with user_code("the optimizer's step"):
-            replica.absorb(result, plan, 1.0)
-        pushed = replica.encode(1, plan, parse_codec(plan.up))
-        buffers = layout.read_buffers(pushed.buffers, pushed.buffer_bytes)
-        delta = decode(pushed.payload, layout.shapes)
-        master.add(Contribution(delta, pushed.weight, samples, frozenset(pushed.untouched), buffers))
-        master.step(plan, 1.0)
-        sent = master.publish(plan.down)
-        update = Update(0, 1, sent.checksum, len(sent.payload), sent.buffers, included=1)
-        if not replica.apply(update, memoryview(sent.payload + sent.buffer_bytes)):
+            replica.layout.check_buffers()
+            if plan.payload == "gradient":
+                replica.accumulate(result.gradients, result.weight)
+            else:
+                self._stepper.step(result.gradients, 1.0, result.norm)
+                replica.stepped(result.weight, (i for i, found in enumerate(result.gradients) if found is not None))
+        arithmetic, up, down = Arithmetic(self._server.global_model), 0, 0
+        for fragment in [replica.fragments.whole] if plan.payload == "gradient" else replica.fragments.parts:
+            pushes: list[Encoded] = []
+            replica.push(1, fragment, parse_codec(plan.up), pushes.append)
+            replica.check_pushes(wait=True)
+            (pushed,) = pushes
+            sizes = (pushed.weight, pushed.untouched, len(pushed.payload), pushed.buffers)
+            push, body = Push("", 0, 1, 0, [], *sizes, fragment.index), pushed.payload + pushed.buffer_bytes
+            added = arithmetic.answer(AddPush(0, plan, push, memoryview(body), samples, is_believed=True))
+            if isinstance(added, PushAdded) and added.refusal:
+                raise UsageError(f"the server would refuse the first push, because {added.refusal}")
+            closed = arithmetic.answer(CloseRound(0, plan, 1.0, plan.down))
+            assert isinstance(closed, RoundClosed) and closed.publication
+            sent = closed.publication
+            update = Update(0, 1, sent.checksum, len(sent.payload), sent.buffers, 1, fragment.index)
+            replica.commit(update, memoryview(sent.payload + sent.buffer_bytes))
+            expected = round(
+                parse_codec(plan.down).bytes_per_weight(fragment.shapes) * fragment.size
+            )  # of several pushes
+            up, down = up + len(body), down + expected + len(sent.buffer_bytes)
+        if not replica.view.agrees(wait=True):
             raise UsageError(f"the update does not decode on {self._device} as it does on the server")
-        return len(pushed.payload) + len(pushed.buffer_bytes), len(sent.payload) + len(sent.buffer_bytes)
+        return up, down
 
     def _finish(self) -> Iterator[Line]:
         server = self._server

@@ -17,23 +17,32 @@ owns_process = False  # true under the command line, where a second Ctrl-C may e
 
 
 @contextlib.contextmanager
-def stopping_on_signal(stop: Callable[[], None]) -> Iterator[None]:
-    """The first signal calls `stop`, which must be safe in a signal handler. A second Ctrl-C does not wait."""
+def stopping_on_signal(
+    stop: Callable[[], None], again: str = "exits at once", hurry: Callable[[], bool] = lambda: False
+) -> Iterator[None]:
+    """The first signal calls `stop`, and a second Ctrl-C `hurry`. If that is false, or at a third, the process ends.
+
+    Both must be safe in a signal handler. `again` tells the user what a second Ctrl-C does.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    is_stopping = False
+    is_stopping = is_hurrying = False
 
     def handle(number: int, _: object) -> None:
-        nonlocal is_stopping
+        nonlocal is_stopping, is_hurrying
         if is_stopping and number == signal.SIGINT:
+            if not is_hurrying and hurry():
+                is_hurrying = True
+                _write_error(b"\nskipping the flush and saving; Ctrl-C again exits at once, unsaved\n")
+                return
             if not owns_process:
                 raise KeyboardInterrupt
             _write_error(_SHOW_CURSOR if os.isatty(2) else b"")
             os._exit(INTERRUPTED_EXIT_CODE)
         is_stopping = True
         if number == signal.SIGINT:
-            _write_error(b"\nstopping; Ctrl-C again exits at once\n")
+            _write_error(f"\nstopping; Ctrl-C again {again}\n".encode())
         stop()
 
     before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -27,6 +27,8 @@ from gradwire.server.server import Server
 
 log = logging.getLogger(__name__)
 
+_AGAIN = "does not wait for what the workers have not sent, and the model then lacks it"
+
 
 def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str, Any]:
     """`command` is "serve" or "run"."""
@@ -51,7 +53,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str
         address = Address.parse(settings.bind) if is_open_to_others else stack.enter_context(default_address(settings))
         server = Server(Preparation(source, chosen, folder), address)
         stack.callback(server.close)
-        stack.enter_context(stopping_on_signal(server.stop))
+        stack.enter_context(stopping_on_signal(server.stop, _AGAIN, server.skip_flush))
         stop_with_parent(server.stop)
         log.info("run folder: %s", folder.path)
         if is_open_to_others:

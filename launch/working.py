@@ -15,15 +15,18 @@ from gradwire.worker.outfit import EngineMaker, make_torch_engine
 from gradwire.worker.worker import Worker
 
 _ORPHAN_SECONDS = 5.0
+_AGAIN = "exits at once, and the run loses what this worker has not sent"
 
 
 def work(source: JobSource, chosen: Mapping[str, Any], make_engine: EngineMaker = make_torch_engine) -> None:
     settings = Settings(**chosen)
     worker = Worker(source, settings, make_engine=make_engine)
     stop_with_parent(worker.stop, _ORPHAN_SECONDS)
-    with Terminal(settings.log), cpu_threads(settings.threads), stopping_on_signal(worker.stop):
+    stopping = stopping_on_signal(worker.stop, _AGAIN)
+    with Terminal(settings.log) as terminal, cpu_threads(settings.threads), stopping:
         try:
-            worker.run()
+            with terminal.following_transfers(worker.transfers):
+                worker.run()
         except RunFailedError:
             if not is_child() or settings.restarts:  # otherwise the parent is `run`, which tells the cause itself
                 raise

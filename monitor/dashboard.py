@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gradwire.core.records import Points, Snapshot, WorkerSnapshot, compression_ratios
 from gradwire.core.text import format_bytes, format_duration, printable
-from gradwire.monitor.figures import assessments, describe_finding, faults, named, number, ratio, speed
+from gradwire.monitor.figures import assessments, describe_finding, faults, named, number, ratio, speed, transfer_line
 
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ..::||##"
 _GOOD = ("improving", "falling", "compute")
@@ -18,6 +18,7 @@ _AXIS_WIDTH = 9
 _MIN_CURVE_ROWS, _MAX_CURVE_ROWS = 3, 8
 _STATE_ORDER = {"stalled": 0, "training": 1, "joining": 2, "left": 3}
 _WIDE = 100
+_MAX_TRANSFERS = 3
 
 
 def dashboard(run: Snapshot, console: Console) -> Group:
@@ -61,6 +62,7 @@ def _head(run: Snapshot, width: int, is_ascii: bool) -> list[Text]:
     return [
         _line((run.job, "bold"), "  ", (run.status, "cyan"), "  ", state),
         _line((stroke * done, "green"), (rest, "dim"), place),
+        *(_line(transfer_line(transfer)) for transfer in run.transfers[:_MAX_TRANSFERS]),
         *(_line((f"{label:<12}", "dim"), text) for label, text in lines.items() if text),
     ]
 

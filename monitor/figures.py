@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import msgspec
 
-from gradwire.core.records import Finding, Memory, Series, Snapshot, WorkerSnapshot, compression_ratios
+from gradwire.core.records import Finding, Memory, Series, Snapshot, Transfer, WorkerSnapshot, compression_ratios
 from gradwire.core.text import format_bytes, format_duration, format_rate
 
 Rows = list[list[str]]  # the first holds the headings
 PHASES = ("forward", "backward", "optimizer", "encode", "decode", "network", "waiting")
+_BAR_WIDTH = 20
 
 
 def number(value: float | None) -> str:
@@ -23,6 +24,12 @@ def ratio(value: float | None) -> str:
 
 def named(figures: dict[str, float]) -> str:
     return ", ".join(f"{name} {number(value)}" for name, value in figures.items())
+
+
+def transfer_line(transfer: Transfer) -> str:
+    share = min(1.0, transfer.done / max(1, transfer.total))
+    bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
+    return f"{transfer.what} [{bar}] {share:.0%} of {format_bytes(transfer.total)}"
 
 
 def faults(run: Snapshot) -> list[Finding]:

@@ -8,14 +8,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gradwire.core.records import Event, Snapshot
+from gradwire.core.records import Event, Snapshot, Transfer
 from gradwire.core.text import printable
 from gradwire.monitor.dashboard import dashboard
+from gradwire.monitor.figures import transfer_line
 from gradwire.monitor.tables import closing_report, progress_line, status_report
 
 log = logging.getLogger(__name__)
@@ -66,15 +67,25 @@ class Terminal(logging.Handler):
         self._console.print(text, soft_wrap=True)
 
     def following(self, snapshot: Callable[[], Snapshot], plain: bool = False) -> AbstractContextManager[None]:
-        can_redraw = self.is_interactive and self._console.is_terminal and not self._console.is_dumb_terminal
-        is_live = can_redraw and not plain and self.level <= logging.INFO
-        return self._showing_dashboard(snapshot) if is_live else self._printing_lines(snapshot)
+        if self._can_redraw and not plain:
+            return self._redrawing(lambda: dashboard(snapshot(), self._console))
+        return self._printing_lines(lambda: [progress_line(run := snapshot()), *map(transfer_line, run.transfers)])
+
+    def following_transfers(self, transfers: Callable[[], list[Transfer]]) -> AbstractContextManager[None]:
+        if self._can_redraw:
+            return self._redrawing(lambda: Group(*(Text(transfer_line(transfer)) for transfer in transfers())))
+        return self._printing_lines(lambda: [transfer_line(transfer) for transfer in transfers()])
+
+    @property
+    def _can_redraw(self) -> bool:
+        is_capable = self.is_interactive and self._console.is_terminal and not self._console.is_dumb_terminal
+        return is_capable and self.level <= logging.INFO
 
     @contextlib.contextmanager
-    def _showing_dashboard(self, snapshot: Callable[[], Snapshot]) -> Iterator[None]:
+    def _redrawing(self, draw: Callable[[], RenderableType]) -> Iterator[None]:
         live = Live(
             console=self._console,
-            get_renderable=lambda: dashboard(snapshot(), self._console),
+            get_renderable=draw,
             refresh_per_second=1 / _FRAME_SECONDS,
             transient=True,
             redirect_stderr=self._errors.is_terminal,
@@ -87,14 +98,15 @@ class Terminal(logging.Handler):
                 self._is_live = False
 
     @contextlib.contextmanager
-    def _printing_lines(self, snapshot: Callable[[], Snapshot]) -> Iterator[None]:
+    def _printing_lines(self, lines: Callable[[], list[str]]) -> Iterator[None]:
         done = threading.Event()
 
         def follow() -> None:
-            shown = ""
+            shown: list[str] = []
             while not done.wait(_LINE_SECONDS):
-                if (line := progress_line(snapshot())) != shown:
-                    log.info("%s", shown := line)
+                before, shown = shown, lines()
+                for line in (line for line in shown if line not in before):
+                    log.info("%s", line)
 
         thread = threading.Thread(target=follow, name="gradwire-terminal", daemon=True)
         thread.start()
@@ -124,8 +136,10 @@ def announce(event: Event) -> None:
             log.info("%s joined", event["worker"])
         case {"event": "worker", "state": "left" | "stalled"}:
             log.info("%s %s: %s", event["worker"], event["state"], event["reason"])
+        case {"event": "plan", "text": text}:
+            log.info("plan: %s", text)
         case {"event": "plan"}:
-            log.info("plan: %s (%s)", event["plan"], event["reason"])
+            log.debug("plan: %s (%s)", event["plan"], event["reason"])
         case {"event": "validation"}:
             figures = "".join(f", {name} {value:.4f}" for name, value in event["metrics"].items())
             log.info("validation after %d samples: loss %.4f%s", event["samples"], event["loss"], figures)

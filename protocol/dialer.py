@@ -12,8 +12,9 @@ from zmq.utils.monitor import recv_monitor_message
 from gradwire.core.address import Address
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.protocol import limits, messages
+from gradwire.protocol.arrivals import filler
 from gradwire.protocol.link import Broken, Link, waiting_frames
-from gradwire.protocol.messages import Arrived, Message, Pull, Update
+from gradwire.protocol.messages import Arrived, Message, Probe, Probed, Pull, Update
 from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame, read_header
 from gradwire.protocol.tokens import Token
 
@@ -148,6 +149,10 @@ class Dialer(Link):
         if isinstance(message, Update | Pull):  # from here, so that a long step does not hold up the next update
             receipt = Arrived(message.version, isinstance(message, Pull))
             self._queue(peer, receipt, messages.encode(receipt))
+        elif isinstance(message, Probe):
+            size, seconds = self._streams[peer].traffic.arrivals.last_probe
+            answer = Probed(seconds)
+            self._queue(peer, answer, messages.encode(answer, [filler(min(size, limits.MAX_PROBE_BYTES))]))
 
 
 def _greeting_mechanism(address: Address) -> bytes | None:

@@ -1,6 +1,6 @@
 """The protocol's version and its limits. docs/reliability.md states them for users."""
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 MAX_WORKERS = 1024
 MAX_CONNECTIONS = 2 * MAX_WORKERS  # room for workers that are still building their model, and for `status`
@@ -14,6 +14,7 @@ MAX_SKELETON_BYTES = 2**26  # the strings and containers of one batch
 
 PIECE_BYTES = 2**17  # about a second on a 1 Mbit/s link, so that a long message still shows signs of life
 WINDOW_BYTES = 2**22  # unacknowledged bytes for each peer: 670 Mbit/s at 50 ms of round trip
+MAX_PROBE_BYTES = 2**20
 INBOX_BYTES = 2**28  # beyond this, uploads take turns
 
 

@@ -19,7 +19,7 @@ from gradwire.core.errors import PeerError
 from gradwire.core.tensors import Buffer
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
-from gradwire.protocol.messages import Message
+from gradwire.protocol.messages import Lane, Message
 from gradwire.protocol.stream import HEADER, MAX_FRAME_BYTES, Frame, Stream, Traffic, frame, read_header
 
 _POLL_SECONDS = 0.1
@@ -39,6 +39,7 @@ class Received:
     message: Message
     body: memoryview
     size: int
+    prepared: Any = None  # what `Link.prepare` returned for it
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Link:
     """What the server's and the worker's ends share. A peer is one connection; a reconnection is a new peer."""
 
     def __init__(self, decoder: messages.Decoder, timeout: float) -> None:
+        # Runs on the link's thread, so that slow work on a message can start while the owner is busy.
+        self.prepare: Callable[[Message, memoryview], object] | None = None
         self._decoder = decoder
         self._timeout = timeout
         self._context = zmq.Context()
@@ -96,6 +99,9 @@ class Link:
 
     def is_transferring(self, peer: int) -> bool:
         return stream.is_transferring if (stream := self._streams.get(peer)) else False
+
+    def arriving(self, peer: int, lane: Lane) -> tuple[int, int] | None:
+        return stream.arriving(lane) if (stream := self._streams.get(peer)) else None
 
     def post(self, event: object) -> None:
         """Put an event of the owner's among the link's, from any thread or a signal handler."""
@@ -168,12 +174,14 @@ class Link:
     def _open(self, size_limit: int, now: float) -> int:
         peer = next(self._peer_ids)
         self._streams[peer] = Stream(size_limit, now)
+        self._streams[peer].ping(now)
+        self._to_flush.add(peer)
         self.post(Opened(peer))
         return peer
 
     def _queue(self, peer: int, message: Message, chunks: Sequence[Buffer]) -> None:
         if stream := self._streams.get(peer):
-            stream.queue(message.lane, chunks)
+            stream.queue(message.lane, chunks, time.monotonic())
             self._to_flush.add(peer)
 
     def _flush(self, peer: int) -> None:
@@ -208,7 +216,8 @@ class Link:
                     raise PeerError(f"a {type(message).__name__} came in the wrong lane")
                 self._on_message(peer, message)
                 self._bytes_put += len(content)
-                self.post(Received(peer, message, body, len(content)))
+                prepared = prepare(message, body) if (prepare := self.prepare) else None
+                self.post(Received(peer, message, body, len(content), prepared))
         except PeerError as error:
             self._close(peer, printable(str(error)), tell=True)
             return

@@ -1,6 +1,7 @@
 """Every message. On the wire each is a length, a MessagePack header and a body of raw bytes.
 
 A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye.
+A pull runs Contents, Want, Pull, so it cannot overtake the Welcome.
 `status` sends Ask in place of Knock, and gets Status.
 Messages keep their order within a lane, and only there.
 """
@@ -29,6 +30,9 @@ Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_LENGTH)]
 
 MAX_NORMS = 1024  # in one report
+MAX_BURSTS = 16
+
+Burst = tuple[Count, Amount]  # bytes that arrived in one stretch, and the seconds that they took
 
 
 class Lane(IntEnum):
@@ -36,6 +40,7 @@ class Lane(IntEnum):
     MODEL = 1
     DATA = 2
     PULL = 3
+    PROBE = 4
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True, tag=True):
@@ -64,25 +69,51 @@ class Join(Message, frozen=True):
     version: Count | None  # of the view that the worker still holds
     checksum: Count
     has_data: bool = False
+    buffers_digest: Text = ""  # from a worker that still holds its own first weights
+    codec: Name | None = None  # for its pushes, whatever the plan says
 
 
 class Welcome(Message, frozen=True):
     lane = Lane.MODEL
     name: Name
     incarnation: Name  # of this server process
+    version: Count | None = None  # that the worker's view turned out to be
 
 
 class Refusal(Message, frozen=True):
     reason: Text
 
 
+class Probe(Message, frozen=True):
+    """The body is filler, which measures the link. The worker answers with as much."""
+
+    lane = Lane.PROBE
+
+
+class Probed(Message, frozen=True):
+    lane = Lane.PROBE
+    seconds: Amount  # that the probe took to arrive
+
+
+class Contents(Message, frozen=True):
+    """Announces a pull. The body is a digest of each tensor: the trained ones, the buffers, then the frozen ones."""
+
+    lane = Lane.MODEL
+    version: Count
+
+
+class Want(Message, frozen=True):
+    version: Count
+    tensors: list[Count]  # those of the contents that the worker does not hold
+
+
 class Pull(Message, frozen=True):
-    """The body is the view, then every buffer, then the frozen tensors if the worker lacks them."""
+    """The body is the listed tensors."""
 
     lane = Lane.PULL
     version: Count
     checksum: Count
-    with_frozen: bool
+    tensors: list[Count]
 
 
 class Update(Message, frozen=True):
@@ -94,7 +125,9 @@ class Update(Message, frozen=True):
     checksum: Count
     payload_bytes: Count
     buffers: list[Count]
-    included: Count = 0  # the receiver's pushes up to this id are in
+    included: Count = 0  # the receiver's pushes of this fragment are in, up to this id
+    fragment: Count | None = None  # None for the whole model
+    is_echo: bool = False  # the payload is that of the included push
 
 
 class Arrived(Message, frozen=True):
@@ -107,8 +140,8 @@ class Arrived(Message, frozen=True):
 class Orders(Message, frozen=True):
     lane = Lane.MODEL
     plan: Plan
-    steps: Count  # push after so many batches
-    ahead: Count  # while a push is in flight, compute no more than so many
+    steps: Count  # batches between two pushes of a fragment
+    ahead: Count  # while its last push is in flight, compute no more than so many
     until: Count | None = None  # in lockstep: the batches below this number belong to the open round
 
 
@@ -167,6 +200,7 @@ class Report(Message, frozen=True):
     gradients: bytes = b""  # of one batch: for each trained tensor, the fields of a Gradient as float32
     metrics: Annotated[dict[Text, tuple[Finite, Amount]], Meta(max_length=MAX_METRICS)] = {}  # (mean, weight)
     epoch: Count = 0  # of the batch that the metrics are from
+    bursts: Annotated[list[Burst], Meta(max_length=MAX_BURSTS)] = []
 
 
 class Standing(Message, frozen=True):
@@ -196,18 +230,27 @@ class Push(Message, frozen=True):
     term: Count
     id: Count
     base: Count
-    batches: Annotated[list[Count], Meta(min_length=1)]
+    batches: list[Count]  # those that no earlier push has named
     weight: Amount
     untouched: list[Count]  # trained tensors that had no gradient
     payload_bytes: Count
     buffers: list[Count]
+    fragment: Count | None = None
+    is_final: bool = False  # it holds all that earlier pushes left out
 
 
 class Flush(Message, frozen=True):
-    """No more batches are coming for now: push what there is."""
+    """No more batches are coming for now: push what there is. If final, drop the leases and send the remainder too."""
 
     lane = Lane.MODEL
-    drop_leases: bool = False
+    is_final: bool = False
+
+
+class Flushed(Message, frozen=True):
+    """Follows the final pushes."""
+
+    lane = Lane.MODEL
+    term: Count
 
 
 class End(Message, frozen=True):
@@ -219,8 +262,10 @@ class Goodbye(Message, frozen=True):
     lane = Lane.MODEL  # behind the last push
 
 
-FromWorker = Knock | Ask | Join | Arrived | Ready | Diverged | Computed | Failed | Report | Push | Goodbye
-FromServer = Offer | Welcome | Refusal | Pull | Update | Orders | Restart | Lease | Flush | End | Standing | Status
+_Joining = Knock | Ask | Join | Probed | Want
+FromWorker = _Joining | Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye
+_Admitting = Offer | Welcome | Refusal | Probe | Contents | Pull
+FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | Standing | Status
 
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()

@@ -13,6 +13,7 @@ from enum import IntEnum
 
 from gradwire.core.errors import PeerError
 from gradwire.core.tensors import Buffer
+from gradwire.protocol.arrivals import Arrivals
 from gradwire.protocol.limits import PIECE_BYTES, PROTOCOL_VERSION, WINDOW_BYTES
 from gradwire.protocol.messages import Lane
 
@@ -24,13 +25,12 @@ _COUNT = struct.Struct("<Q")
 _TIME = struct.Struct("<d")
 _SMALL_BYTES = 4096
 _ACK_BYTES = WINDOW_BYTES // 4
-_RATE_HALF_LIFE_SECONDS = 2.0
 
 
 class Frame(IntEnum):
     CLOSE = 0
     OPEN = 1
-    WHOLE = 2  # a small message
+    WHOLE = 2  # a small message; outside the control lane, this and START begin with the time it was queued
     START = 3  # a large message's size; its pieces follow
     PIECE = 4
     ACK = 5
@@ -56,9 +56,13 @@ class Traffic:
 
     sent: list[int] = field(default_factory=lambda: [0] * len(Lane))
     received: list[int] = field(default_factory=lambda: [0] * len(Lane))
-    receiving_seconds: float = 0.0
-    receive_rate: float | None = None  # bytes a second while a message was arriving
+    arrivals: Arrivals = field(default_factory=Arrivals)
     round_trip: float | None = None
+    unconfirmed: int = 0  # sent bytes that the peer has not acknowledged
+
+    def confirmed(self, lane: Lane) -> int:
+        """At least so many of the lane's bytes have arrived."""
+        return self.sent[lane] - self.unconfirmed
 
 
 class Stream:
@@ -72,8 +76,7 @@ class Stream:
         self._partial: dict[int, tuple[int, bytearray]] = {}
         self._sent = self._acknowledged = self._received = self._granted = 0
         self._round_trips: deque[float] = deque(maxlen=16)
-        self._last_piece_at = now
-        self._recent_bytes = self._recent_seconds = 0.0
+        self._queued_at: dict[int, float] = {}  # by lane, on the peer's clock
 
     @property
     def partial_bytes(self) -> int:
@@ -84,15 +87,22 @@ class Stream:
         """Whether a message from the peer, or a batch for it, is on its way."""
         return bool(self._partial or self._outgoing[Lane.DATA])
 
+    def arriving(self, lane: Lane) -> tuple[int, int] | None:
+        """The bytes that have come of a large message, and its size."""
+        partial = self._partial.get(lane)
+        return (len(partial[1]), partial[0]) if partial else None
+
     @property
     def owes_ack(self) -> bool:
         return self._received - self._granted >= _ACK_BYTES
 
-    def queue(self, lane: Lane, chunks: Sequence[Buffer]) -> None:
-        self._outgoing[lane].append(_frames(lane, chunks))
+    def queue(self, lane: Lane, chunks: Sequence[Buffer], now: float) -> None:
+        self._outgoing[lane].append(_frames(lane, chunks, b"" if lane == Lane.CONTROL else _TIME.pack(now)))
 
     def ping(self, now: float) -> None:
         self.last_pinged = now
+        if self._partial and not self.owes_ack:  # so that the sender can show its progress
+            self.acknowledge()
         self._replies.append(frame(Frame.PING, _TIME.pack(now)))
 
     def acknowledge(self) -> None:
@@ -111,6 +121,7 @@ class Stream:
                     return
                 if messages and (piece := next(messages[0], None)) is not None:
                     self._sent += len(piece)
+                    self.traffic.unconfirmed = self._sent - self._acknowledged
                     self.traffic.sent[lane] += len(piece)
                     yield piece
                 elif messages:
@@ -134,11 +145,14 @@ class Stream:
             raise PeerError("the peer sent more than its window")
         if (kind == Frame.PIECE) != (lane in self._partial):
             raise PeerError("the pieces of a message are out of order")
-        if self._partial:
-            self._measure_rate(len(data), now)
-        self._last_piece_at = now
+        if lane != Lane.CONTROL:
+            if kind != Frame.PIECE:
+                self._queued_at[lane], content = _unpack(_TIME, content[: _TIME.size]), content[_TIME.size :]
+            if kind == Frame.START:
+                self.traffic.arrivals.note_signal(self._queued_at[lane], now)
+            self.traffic.arrivals.note_bytes(len(data), self._queued_at[lane], now)
         if kind == Frame.PIECE:
-            return self._receive_piece(Lane(lane), content)
+            return self._receive_piece(Lane(lane), content, now)
         size = len(content) if kind == Frame.WHOLE else int(_unpack(_COUNT, content))
         if size > self.size_limit:
             raise PeerError(f"a message of {size} bytes is past the limit of {self.size_limit}")
@@ -147,18 +161,24 @@ class Stream:
         self._partial[lane] = (size, bytearray())  # it grows with what really comes, not with what was declared
         return None
 
-    def _receive_piece(self, lane: Lane, piece: memoryview) -> tuple[Lane, Buffer] | None:
+    def _receive_piece(self, lane: Lane, piece: memoryview, now: float) -> tuple[Lane, Buffer] | None:
         size, content = self._partial[lane]
         content += piece
         if len(content) > size:
             raise PeerError("a message is longer than it declared")
-        return (lane, self._partial.pop(lane)[1]) if len(content) == size else None
+        if len(content) < size:
+            return None
+        if lane == Lane.PROBE:
+            self.traffic.arrivals.note_probe(size, self._queued_at[lane], now)
+        return lane, self._partial.pop(lane)[1]
 
     def _receive_signal(self, kind: int, content: memoryview, now: float) -> None:
         if kind == Frame.ACK:
             self._acknowledged = min(self._sent, int(_unpack(_COUNT, content)))
+            self.traffic.unconfirmed = self._sent - self._acknowledged
         elif kind == Frame.PING:
-            self._replies.append(frame(Frame.PONG, _TIME.pack(_unpack(_TIME, content))))
+            self.traffic.arrivals.note_signal(_unpack(_TIME, content), now)
+            self._replies.append(frame(Frame.PONG, content))
         elif kind == Frame.PONG:
             if 0 <= (seconds := now - _unpack(_TIME, content)) < 3600:  # our own clock, echoed
                 self._round_trips.append(seconds)
@@ -166,29 +186,22 @@ class Stream:
         else:
             raise PeerError(f"an unexpected frame of kind {kind}")
 
-    def _measure_rate(self, size: int, now: float) -> None:
-        seconds = now - self._last_piece_at
-        # Old samples fade by time spent receiving and by count, so that both a slower and a faster link show soon.
-        kept = 0.97 * 0.5 ** (seconds / _RATE_HALF_LIFE_SECONDS)
-        self._recent_bytes = self._recent_bytes * kept + size
-        self._recent_seconds = self._recent_seconds * kept + seconds
-        self.traffic.receiving_seconds += seconds
-        self.traffic.receive_rate = self._recent_bytes / max(self._recent_seconds, 1e-6)
-
 
 def _unpack(form: struct.Struct, content: memoryview) -> float:
     if len(content) != form.size:
         raise PeerError("a frame has the wrong length")
     value: float = form.unpack(content)[0]
+    if not abs(value) < 2.0**64:
+        raise PeerError("a frame holds an impossible time")
     return value
 
 
-def _frames(lane: Lane, chunks: Sequence[Buffer]) -> Iterator[bytes]:
+def _frames(lane: Lane, chunks: Sequence[Buffer], stamp: bytes) -> Iterator[bytes]:
     size = sum(map(len, chunks))
     if size <= _SMALL_BYTES:
-        yield frame(Frame.WHOLE, *chunks, lane=lane)
+        yield frame(Frame.WHOLE, stamp, *chunks, lane=lane)
         return
-    yield frame(Frame.START, _COUNT.pack(size), lane=lane)
+    yield frame(Frame.START, stamp, _COUNT.pack(size), lane=lane)
     gathered: list[memoryview] = []
     room = PIECE_BYTES
     for chunk in chunks:

@@ -9,6 +9,7 @@ from gradwire.core.records import Event
 from gradwire.core.tensors import Buffer
 from gradwire.protocol.messages import Lease, Message
 from gradwire.server.ledger import Ticket
+from gradwire.server.model.requests import Request
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Emit:
     event: Event
 
 
-Action = Send | Deliver | Drop | Emit
+Action = Send | Deliver | Drop | Emit | Request
 
 
 class Outbox:
@@ -51,7 +52,7 @@ class Outbox:
     def send(self, peer: int, message: Message, body: Sequence[Buffer] = ()) -> None:
         self.add(Send(peer, message, body))
 
-    def emit(self, kind: str, **fields: object) -> None:
+    def emit(self, kind: str, /, **fields: object) -> None:
         self.add(Emit({"event": kind, **fields}))
 
     def take(self) -> list[Action]:

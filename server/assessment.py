@@ -67,17 +67,21 @@ def bottleneck(workers: list[WorkerSnapshot]) -> Finding | None:
                 f"{format_duration(usual)}. Use --mode local or async, or raise --round-batches."
             )
             return Finding("straggler", text, slowest.name)
-    compute, codecs, waiting, for_data = (
+    compute, codecs, waiting, for_data, for_rounds = (
         statistics.fmean(getattr(worker.rates, name) for worker in timed)
-        for name in ("compute", "codecs", "waiting", "data_waiting")
+        for name in ("compute", "codecs", "waiting", "data_waiting", "round_waiting")
     )
     if waiting > _NOTABLE_SHARE and for_data > waiting / 2:
         advice = "Raise --loaders, or spare the link with static=True or --local-data."
         return Finding("data", f"Data is the bottleneck: workers wait {for_data:.0%} of the time for batches. {advice}")
+    if waiting > _NOTABLE_SHARE and for_rounds > (waiting - for_data) / 2:
+        cause = f"workers wait {waiting:.0%} of the time for each other and for the server's arithmetic"
+        advice = "Larger batches, or cores of their own for the server and each worker, would help."
+        return Finding("rounds", f"Rounds set the pace: {cause}. {advice}")
     if waiting > _NOTABLE_SHARE:
-        advice = "Use --mode local with more --local-steps, or stronger --up and --down codecs."
+        advice = "Larger batches would help. So would sparser --up and --down or more --local-steps, at some quality."
         return Finding("link", f"The link is the bottleneck: workers wait {waiting:.0%} of the time. {advice}")
-    advice = "Raise --local-steps: codecs take the most." if codecs > compute else "More workers would help."
+    advice = "Larger batches would help: codecs take the most." if codecs > compute else "More workers would help."
     return Finding("compute", f"Compute is the limit: workers are busy {max(0, 1 - waiting):.0%} of the time. {advice}")
 
 

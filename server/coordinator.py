@@ -1,29 +1,36 @@
-"""The round loop. It has no socket, clock or disk: events and the time go in, actions come out."""
+"""The round loop. It has no socket, clock, disk or tensor: events and the time go in, actions come out."""
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
-from gradwire.core.errors import PeerError
+from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.plan import Plan
 from gradwire.core.settings import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import messages
+from gradwire.protocol.arrivals import filler
 from gradwire.server import pacing
 from gradwire.server.actions import Action, Outbox
+from gradwire.server.control import flushing
+from gradwire.server.control.flushing import Flushing
+from gradwire.server.control.measuring import measure
+from gradwire.server.control.merger import Merger
+from gradwire.server.control.steering import Steering
 from gradwire.server.crew import Crew
 from gradwire.server.downlink import Downlink
 from gradwire.server.failures import judge_batch
 from gradwire.server.leasing import Caching, Leaser
 from gradwire.server.ledger import Ledger, Ticket
-from gradwire.server.master import Master
-from gradwire.server.measuring import measure
 from gradwire.server.member import Member
-from gradwire.server.planner import make_plan
+from gradwire.server.model import requests
+from gradwire.server.model.update_log import UpdateLog
+from gradwire.server.planning.measurements import ModelFacts
+from gradwire.server.planning.planner import is_all_set
 from gradwire.server.progress import Progress
 from gradwire.server.roster import Identity, Roster
-from gradwire.server.rounds import Round
-from gradwire.server.screening import Screen
-from gradwire.server.update_log import UpdateLog
 
 SURVEY_SECONDS = 0.25
 _ASLEEP_SECONDS = 2.0
@@ -35,37 +42,33 @@ class Coordinator:
     def __init__(
         self,
         settings: Settings,
-        master: Master,
+        model: ModelFacts,
+        log: UpdateLog,
         progress: Progress,
         identity: Identity,
         caching: Caching | None = None,
         state: dict[str, Any] | None = None,
     ) -> None:
-        self.master, self.progress = master, progress
-        self.ledger, self.crew = Ledger(), Crew()
-        self.rounds = 0
+        self.progress, self.ledger, self.crew = progress, Ledger(), Crew()
         self.train_seconds = 0.0
         self.outcome: str | None = None  # "completed" or "stopped"
-        self.started = False
+        self.started = self.has_flushed = False
         if state:
-            self.rounds, self.train_seconds = state["rounds"], state["train_seconds"]
-            progress.elapsed = state["elapsed"]
+            self.train_seconds, progress.elapsed = state["train_seconds"], state["elapsed"]
             self.ledger.load_state_dict(state["ledger"])
-            master.load_state_dict(state["master"])
-        self._settings, self._identity = settings, identity
+        self._settings, self._model, self._identity, self._log = settings, model, identity, log
         self._outbox = Outbox()
-        self._log = UpdateLog(self.rounds, master.view_checksum, master.layout.pull_bytes())
-        self._downlink = Downlink(master, self._log, self.crew, self._outbox)
+        self.steering = Steering(
+            settings, functools.partial(measure, model, self.crew, self.ledger, progress), self._outbox
+        )
+        self._downlink = Downlink(log, model.pull_bytes, self.crew, self._outbox)
         self._leaser = Leaser(self.ledger, self.crew, progress, caching, self._outbox)
+        self.merger = Merger(settings, model, self.steering, self.crew, self.ledger, progress, log, self._outbox)
         parts = (self.crew, self.ledger, self._downlink, self._outbox)
         self._roster = Roster(identity, *parts, self._orders_for, self._on_revoked)
-        self._screen = Screen(master.layout)
-        self._round = Round()
-        self._unpublished: dict[int, int] = {}  # peer -> its last push that is applied but not in the view
         self._to_fill: dict[int, Member] = {}
-        self._now = self._surveyed_at = self._published_at = 0.0
-        self._stopping: tuple[str, float] | None = None  # the outcome, and when to give up on the last pushes
-        self.plan, _ = make_plan(settings, measure(self.crew, self.master, self.ledger, self.progress), None)
+        self._now = self._surveyed_at = 0.0
+        self._flush: Flushing | None = None
 
     # What the caller asks
 
@@ -73,32 +76,48 @@ class Coordinator:
         return self._outbox.take()
 
     @property
+    def plan(self) -> Plan:
+        return self.steering.plan
+
+    @property
+    def rounds(self) -> int:
+        return self.merger.rounds
+
+    @property
     def wants_tickets(self) -> bool:
         return not self.ledger.exhausted and self.ledger.waiting < 16 + 2 * len(self.crew.members)
 
     @property
     def next_deadline(self) -> float:
-        publication = self._published_at + self.crew.pace / 2 if self._unpublished else self._round.deadline
-        return min(publication if self.plan.closing != "batches" else float("inf"), self._surveyed_at + SURVEY_SECONDS)
+        return min(self.merger.next_deadline, self._surveyed_at + SURVEY_SECONDS)
 
     @property
     def flush_seconds(self) -> float:
-        return pacing.flush_seconds(self.crew, self._log.latest_size)
+        return flushing.expected_seconds(self.crew, self.plan, self._model.size)
+
+    @property
+    def seconds_ending(self) -> float:
+        return self._now - self._flush.began if self._flush and self._flush.outcome else 0.0
+
+    @property
+    def still_flushing(self) -> set[Member]:
+        return self._flush.awaited if self._flush else set()
 
     def waiting_for(self) -> str:
         missing = (self._settings.min_workers or 1) - len(self.crew.present)
         if not self.started:
             return f"{missing} more worker{'s' * (missing > 1)}" if missing > 0 else ""
-        return ", ".join(self._round.holdouts(self.crew.present)) if self.crew.present else "a worker: none is left"
+        if self.still_flushing:
+            return "the remainder of " + ", ".join(sorted(member.name for member in self.still_flushing))
+        return ", ".join(self.merger.holdouts()) if self.crew.present else "a worker: none is left"
 
     def state_dict(self) -> dict[str, Any]:
-        """Consistent at any time, since a push counts only when its round closes."""
+        """It matches the global model as of its last answer, since a push counts only when its round has closed."""
         return {
             "rounds": self.rounds,
             "train_seconds": self.train_seconds,
             "elapsed": self.progress.elapsed,
             "ledger": self.ledger.state_dict(),
-            "master": self.master.state_dict(),
         }
 
     # Events
@@ -107,8 +126,13 @@ class Coordinator:
         self.ledger.supply(tickets, exhausted)
         self._to_fill |= self.crew.members
 
-    def join(self, peer: int, request: messages.Join) -> Member | None:
-        return self._roster.admit(peer, request, self.master.layout.fingerprint, self._now)
+    def join(self, peer: int, request: messages.Join, now: float) -> Member | None:
+        self._pass_time(now)
+        if member := self._roster.admit(peer, request):
+            if not is_all_set(self._settings):
+                self._probe(member, member.link.start_probe())
+            self._roster.catch_up(member, now)
+        return member
 
     def leave(self, peer: int, reason: str) -> None:
         self._roster.remove(peer, reason)
@@ -126,19 +150,48 @@ class Coordinator:
             case messages.Arrived():
                 if message.version >= member.settled_at > 0:
                     member.settled_at, member.active_at = 0, now
-                self._downlink.arrived(member, message, now)
-                self._roster.catch_up(member, self._now)
+                self._downlink.arrived(member, message)
+                self._roster.catch_up(member, now)
+            case messages.Want():
+                self._downlink.send_pull(member, message)
             case messages.Ready() if message.term == member.term and not member.ready:
                 self._roster.confirm_ready(member, now)
                 self._to_fill[peer] = member
             case messages.Failed() if message.term == member.term:
                 self._on_failed(member, message)
+            case messages.Flushed() if message.term == member.term:
+                member.has_remainder = False
+                self._roster.restart(member, "it flushed", now)
             case messages.Diverged():
                 self._outbox.emit("resync", worker=member.name)
                 member.cursor = None
-                self._roster.catch_up(member, self._now)
+                self._roster.catch_up(member, now)
             case messages.Goodbye():
                 self._roster.dismiss(member, "it said goodbye")
+
+    def answered(self, answer: requests.Answer, now: float) -> None:
+        """The global model has dealt with the oldest request that has an answer."""
+        self._pass_time(now)
+        match answer:
+            case requests.PushAdded():
+                self._on_push_added(answer)
+            case requests.RoundClosed():
+                self.merger.on_closed(answer)
+                self.train_seconds = self.progress.elapsed
+                if answer.publication:
+                    self._on_published(answer.publication)
+            case requests.Publication():
+                self._on_published(answer)
+            case requests.ViewCopy():
+                self._downlink.take_copy(answer)
+                self._catch_all_up()
+                self._downlink.release_copies()
+
+    def note_probe(self, member: Member, seconds_down: float, seconds_up: float, now: float) -> None:
+        if member.link.probe_bytes and member.peer in self.crew.members:
+            workers = max(len(self.crew.members), 1 if self.started else self._settings.min_workers or 1)
+            self._probe(member, member.link.note_probe(seconds_down, seconds_up, self._model.size, workers, now))
+            self._roster.catch_up(member, now)
 
     def note_unreadable(self, peer: int, lease: messages.Lease, reason: str) -> None:
         """The server could not load this lease's batch."""
@@ -151,11 +204,18 @@ class Coordinator:
         """Its link is busy with its push or its batches, which is progress too."""
         member.active_at = self._now
 
-    def stop(self, outcome: str = "stopped") -> None:
-        if self._stopping is None:
-            self._stopping = (outcome, self._now + self.flush_seconds)
-            for member in self.crew.present if self.plan.closing != "batches" else ():
-                self._outbox.send(member.peer, messages.Flush(drop_leases=True))
+    def stop(self, outcome: str | GradwireError = "stopped") -> None:
+        """The run ends after a flush. An error is raised then, so that it costs no trained weights."""
+        flush = self._flush or self._begin_flush(outcome)
+        flush.outcome = flush.outcome or outcome
+        self.merger.wind_down()
+
+    def skip_flush(self, cause: str) -> None:
+        self.stop()
+        for member in list(self.still_flushing):
+            if member.has_remainder and self._flush and self._flush.outcome == "completed":
+                self._flush.outcome = "stopped"  # the model lacks work that the ledger has counted
+            self._roster.restart(member, cause, self._now)
 
     def advance(self, now: float) -> None:
         if self.outcome:
@@ -163,29 +223,40 @@ class Coordinator:
         self._pass_time(now)
         if now - self._surveyed_at >= SURVEY_SECONDS:
             self._survey()
-        if not self.started and not self._stopping and not self.waiting_for():
+        if not self.started and not self._flush and not self.waiting_for():
             self.started = True
-            self._open_round()
-        if self.progress.is_out_of_time:
+            self._start_over(self.steering.propose(len(self.crew.present), now, afresh=True) or self.plan)
+        if self.progress.is_out_of_time or self.ledger.is_complete:
             self.stop("completed")
-        while self.started and self._round.is_due(self.plan, self.ledger, now):
-            self._close_round()
-        if self._unpublished and self._is_time_to_publish():
-            self._publish()
-        if self.ledger.is_complete:
-            self.outcome = "completed"
-        elif self._stopping:
-            self._wind_down(*self._stopping)
+        if self._flush:
+            self._go_on_flushing(self._flush)
         elif self.started and self._to_fill:
             self._fill()
+        if self.started:
+            self.merger.close_due_rounds(now)
 
     # Workers
 
     def _orders_for(self, member: Member) -> messages.Orders:
-        return pacing.orders_for(member, self.plan, self.crew, self._round.until)
+        return pacing.orders_for(member, self.plan, self.crew, self.merger.until)
 
-    def _on_revoked(self, member: Member) -> None:
-        self._round.expected.discard(member)
+    def _probe(self, member: Member, size: int) -> None:
+        if size:
+            self._outbox.send(member.peer, messages.Probe(), [filler(size)])
+
+    def _catch_all_up(self) -> None:
+        for member in list(self.crew.members.values()):
+            self._roster.catch_up(member, self._now)
+        self._to_fill |= self.crew.members
+
+    def _on_revoked(self, member: Member, cause: str) -> None:
+        if member.has_remainder:
+            self._outbox.emit(
+                "notice", kind="remainder", text=flushing.describe_loss(member, cause), worker=member.name
+            )
+        member.has_remainder, member.final_pushes = False, 0
+        self.merger.excuse(member)
+        self.still_flushing.discard(member)
         self._to_fill |= self.crew.members
 
     def _on_computed(self, member: Member, report: messages.Computed) -> None:
@@ -219,139 +290,123 @@ class Coordinator:
             if is_news and self._roster.strike(member, f"batch after batch fails on it:\n{reason}"):
                 return
         if failure.spoiled:
-            self._roster.restart(member, self._now)
+            self._roster.restart(member, "a batch failed on it", self._now)
 
     def _judge_batch(self, ticket: Ticket, fault: str) -> None:
         self._to_fill |= self.crew.members
-        judge_batch(ticket, fault, self.crew, self.ledger, self._settings.skip_batches, self._outbox)
+        try:
+            judge_batch(ticket, fault, self.crew, self.ledger, self._settings.skip_batches, self._outbox)
+        except GradwireError as error:
+            self.stop(error)
 
-    # Pushes and rounds
+    # Pushes and updates
 
     def _on_push(self, member: Member, push: messages.Push, body: memoryview) -> None:
         if push.incarnation != self._identity.incarnation or push.id <= member.last_push:
             return  # a resend
         member.last_push, member.active_at = push.id, self._now
-        age = self.rounds - push.base
+        self._to_fill[member.peer] = member
+        age = self.merger.age_of(push)
         if push.term != member.term or not member.ready:
             self._outbox.emit("push", worker=member.name, accepted=False, staleness=age, reason="its leases had lapsed")
-            return
-        allowed = pacing.allowed_staleness(member, self.plan, self.crew, self._settings.staleness is not None)
-        if age > allowed and self.plan.closing != "batches":
+        elif self.merger.is_stale(member, push):
             self._refuse(member, age, f"it is {age} rounds old")
-            return
-        try:
-            tickets = self._admit_push(member, push, body)
-        except PeerError as error:
-            verdict = f"its pushes keep being refused; the last because {error}"
-            if not self._roster.strike(member, verdict, even_alone=True):
-                self._refuse(member, age, str(error))
-            return
-        member.strikes = 0
-        self._round.accept(member, push.id, tickets, self._now, pacing.period(self.plan, self.crew))
-        self._outbox.emit("push", worker=member.name, accepted=True, staleness=age)
-        if self.plan.closing == "push":
-            self._close_round()
+        else:
+            try:
+                self.merger.take(member, push, body, self.still_flushing, self._now)
+            except PeerError as error:
+                self._blame(member, age, str(error))
 
-    def _admit_push(self, member: Member, push: messages.Push, body: memoryview) -> list[Ticket]:
-        held = {number: member.computed.get(number) or member.leased.get(number) for number in push.batches}
-        tickets = [ticket for ticket in held.values() if ticket is not None]
-        until = self._round.until
-        if len(tickets) != len(push.batches) or (until is not None and max(push.batches) >= until):
-            raise PeerError("it covers batches that the worker does not hold")
-        if push.base > self.rounds or (until is not None and push.base != self.rounds):
-            raise PeerError("it was computed on another version")
-        is_alone = len(self.crew.present) == 1
-        self.master.add(self._screen.open(push, body, tickets, member.worker_id, is_alone))
-        for number in push.batches:
-            member.computed.pop(number, None) or member.leased.pop(number)
-        return tickets
+    def _on_push_added(self, answer: requests.PushAdded) -> None:
+        entrant = self.merger.on_added(answer)
+        member = entrant.member
+        if answer.refusal is None:
+            member.strikes = 0
+            self._outbox.emit("push", worker=member.name, accepted=True, staleness=entrant.age)
+        elif member.peer in self.crew.members and entrant.push.term == member.term:
+            self._blame(member, entrant.age, answer.refusal)
+        self._to_fill |= self.crew.members if answer.refusal else {}
+
+    def _blame(self, member: Member, age: int, reason: str) -> None:
+        verdict = f"its pushes keep being refused; the last because {reason}"
+        if not self._roster.strike(member, verdict, even_alone=True):
+            self._refuse(member, age, reason)
 
     def _refuse(self, member: Member, age: int, reason: str) -> None:
         self._outbox.emit("push", worker=member.name, accepted=False, staleness=age, reason=reason)
-        self._roster.restart(member, self._now)
+        self._roster.restart(member, "a push of its was refused", self._now)
 
-    def _close_round(self) -> None:
-        closed, ledger = self._round, self.ledger
-        share = sum(ticket.share for _, ticket in closed.tickets)
-        factor = self.progress.rate_factor(ledger.epochs_done, share, self.crew.pace)
-        self.master.step(self.plan, factor)
-        applied: dict[str, list[int]] = {}
-        for member, ticket in closed.tickets:
-            ledger.complete(ticket)
-            batches, samples = applied.get(member.name, (0, 0))
-            applied[member.name] = [batches + 1, samples + ticket.samples]
-        self.rounds += 1
-        self.train_seconds = self.progress.elapsed
-        for member, push_id in closed.included.items():
-            self._unpublished[member.peer] = push_id
-            waited = self._now - closed.pushed_at[member]
-            member.head_start = round(waited / self.crew.pace_of(member))  # so that the next pushes arrive together
-        rate = factor * self.master.stepper.base_rates[0]
-        self._outbox.emit(
-            "round", round=self.rounds, samples=ledger.samples, epochs=ledger.epochs_done, lr=rate, by=applied
-        )
-        if self.plan.closing == "push":
-            self._round = Round()
+    def _on_published(self, publication: requests.Publication) -> None:
+        self.merger.on_published(publication, self._downlink.oldest_needed(), self._now)
+        self._leaser.update_bytes = self._log.round_bytes
+        if self._flush or self.merger.until is not None:
+            self._catch_all_up()
         else:
-            self._publish()
+            self._follow(self.steering.propose(len(self.crew.present), self._now))
 
-    def _is_time_to_publish(self) -> bool:
-        """On a timer, or the traffic of `async` would grow with the square of the worker count."""
-        all_pushed = len(self._unpublished) >= len(self.crew.present)
-        going_stale = 2 * (self.rounds - self._log.version) > self.plan.staleness
-        return all_pushed or going_stale or self._now - self._published_at >= self.crew.pace / 2
+    def _follow(self, plan: Plan | None) -> None:
+        """Go on under this plan, or under the same one. Local steps end with a flush."""
+        if plan and plan.payload != self.plan.payload == "change":
+            self._begin_flush(None)
+            self.merger.final_codec = plan.down
+        else:
+            if plan:
+                self.steering.adopt(plan, self._now)
+            self.merger.open_lockstep_round(self._now)
+        self._catch_all_up()
 
-    def _publish(self) -> None:
-        self._log.append(self.rounds, self.master.publish(self.plan.down), self._unpublished)
-        for peer in self._unpublished.keys() & self.crew.members.keys():
-            self.crew.members[peer].settled_at = self.rounds
-        self._unpublished, self._published_at = {}, self._now
-        self._leaser.update_bytes = self._log.latest_size
-        self._open_round()
-
-    def _open_round(self) -> None:
-        self.crew.refresh()
-        plan, reason = make_plan(self._settings, measure(self.crew, self.master, self.ledger, self.progress), self.plan)
-        if str(plan) != str(self.plan) or not self.rounds:
-            self._outbox.emit("plan", plan=str(plan), reason=reason)
-        self.plan, self._round = plan, Round()
-        if plan.closing == "batches":
-            self._round.until = self.ledger.done_below + plan.round_batches
-        elif plan.closing == "deadline":
-            in_step = (m for m in self.crew.present if pacing.keeps_step(m, plan, self.crew, self._log.latest_size))
-            self._round.expected = {m for m in in_step if m.has_work or (m.ready and self.ledger.waiting)}
-        for member in list(self.crew.members.values()):
-            member.orders_due = True
-            if plan.closing == "batches":
-                member.active_at = self._now
-            self._roster.catch_up(member, self._now)
-        self._to_fill |= self.crew.members
+    def _start_over(self, plan: Plan) -> None:
+        """A lease can overtake new orders, but not a restart, since leases wait for the answer to that."""
+        is_other_kind = plan.payload != self.plan.payload
+        self.steering.adopt(plan, self._now)
+        self.merger.open_lockstep_round(self._now)
+        for member in self.crew.members.values():
+            if is_other_kind and member.orders and not member.stalled:
+                self._roster.restart(member, "the mode changed", self._now, member.present)
+        self._catch_all_up()
 
     def _fill(self) -> None:
         members, self._to_fill = [m for m in self._to_fill.values() if m.ready], {}
-        idle = [member for member in members if not member.leased]
-        if self._round.until is not None:
-            self._leaser.fill_in_lockstep(self.plan, self._round.until)
-        else:
-            self._leaser.fill(members, self.plan)
+        idle, until = [member for member in members if not member.leased], self.merger.until
+        if until is not None:
+            self._leaser.fill_in_lockstep(self.plan, until)
+        elif self.plan.closing != "batches":
+            self._leaser.fill(members)
         for member in idle:
             member.active_at = self._now if member.leased else member.active_at
-            if member.leased or self._round.until is not None or not self.ledger.exhausted:
+            if member.leased or self.plan.closing == "batches" or not self.ledger.exhausted:
                 continue
             if not member.computed:
-                self._round.expected.discard(member)
+                self.merger.excuse(member)
             elif not member.flushed:
                 member.flushed = True
                 self._outbox.send(member.peer, messages.Flush())
 
-    def _wind_down(self, outcome: str, deadline: float) -> None:
-        """In lockstep the open round is dropped, so that a resumed run takes the same steps as an unbroken one."""
-        if self.plan.closing == "batches":
-            self.outcome = outcome
-        elif self._now >= deadline or not any(member.computed for member in self.crew.present):
-            if self._round.tickets:
-                self._close_round()
-            self.outcome = outcome
+    # Flushes
+
+    def _begin_flush(self, outcome: str | GradwireError | None) -> Flushing:
+        self._flush = Flushing(outcome, self._now)
+        for member in self.crew.present:
+            has_unpushed = member.has_work and self.plan.closing != "batches"
+            if member.ready and (self.plan.payload == "change" or member.has_remainder or has_unpushed):
+                member.active_at = self._now
+                self._flush.awaited.add(member)
+                self._outbox.send(member.peer, messages.Flush(is_final=True))
+        self.has_flushed = bool(outcome and self._flush.awaited)
+        return self._flush
+
+    def _go_on_flushing(self, flush: Flushing) -> None:
+        for member in flush.silent(self.crew, self._now):
+            self._roster.stall(member)
+        if flush.awaited or not self.merger.close_all(self._now):
+            return
+        if isinstance(flush.outcome, GradwireError):
+            raise flush.outcome
+        if flush.outcome:
+            self.outcome = flush.outcome
+            return
+        self._flush, self.merger.final_codec = None, None
+        self._start_over(self.steering.proposed)
 
     # Time
 
@@ -368,16 +423,20 @@ class Coordinator:
         self._surveyed_at = self._now
         self.crew.refresh()
         for member in list(self.crew.members.values()):
-            if self._is_overdue(member) and len(self.crew.present) > 1:
+            if not self._flush and self._is_overdue(member) and len(self.crew.present) > 1:
                 self._roster.stall(member)
-            self._roster.catch_up(member, self._now)
-        self._to_fill |= self.crew.members
+            if member.ready and member.link.wants_probe(self._now) and not is_all_set(self._settings):
+                self._probe(member, member.link.start_probe())
+        if self.started and not self._flush and self.plan.closing == "deadline":  # a long round must not delay it
+            self._follow(self.steering.propose(len(self.crew.present), self._now))
+        else:
+            self._catch_all_up()
 
     def _is_overdue(self, member: Member) -> bool:
-        until = self._round.until
+        until = self.merger.until if self.plan.closing == "batches" else math.inf
         held = (*member.leased, *member.computed)
         owes_answer = member.present and not member.ready and not member.restart_due
-        owes_work = owes_answer or (bool(held) and (until is None or min(held) < until))
-        if not owes_work or member.settled_at or (until is None and member in self._round.included):
+        owes_work = owes_answer or (bool(held) and until is not None and min(held) < until)
+        if not owes_work or member.settled_at or (member.unsettled and self.plan.closing != "batches"):
             member.active_at = self._now  # it is waiting for us
         return self._now - member.active_at > pacing.patience(member, self._settings.timeout)

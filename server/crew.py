@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradwire.core.model.weighted_sum import effective_count
 from gradwire.protocol.limits import MAX_NAME_LENGTH
 from gradwire.server.member import Member
 
@@ -36,9 +37,3 @@ class Crew:
             copy += 1
             name = f"{wanted[: MAX_NAME_LENGTH - 5]}-{copy}"
         return name
-
-
-def effective_count(weights: list[float]) -> float:
-    """How many equal contributors would average out as much noise as these do."""
-    squares = sum(weight * weight for weight in weights)
-    return sum(weights) ** 2 / squares if squares else 1.0

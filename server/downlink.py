@@ -2,76 +2,110 @@
 
 from __future__ import annotations
 
-from gradwire.core.tensors import Buffer
-from gradwire.protocol.messages import Arrived, Pull, Update
+from gradwire.core.text import format_rate
+from gradwire.protocol.messages import Arrived, Contents, Pull, Update, Want
 from gradwire.server.actions import Outbox
 from gradwire.server.crew import Crew
-from gradwire.server.master import Master
 from gradwire.server.member import Member
-from gradwire.server.update_log import UpdateLog
+from gradwire.server.model.requests import CopyView, ViewCopy
+from gradwire.server.model.update_log import UpdateLog
 
 _MAX_COPIES = 2  # of the view, held for pulls under way
 _MIN_WINDOW_BYTES = 2**16
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 600.0
 
 
 class Downlink:
-    def __init__(self, master: Master, log: UpdateLog, crew: Crew, outbox: Outbox) -> None:
-        self._master, self._log, self._crew, self._outbox = master, log, crew, outbox
-        self._pull_bytes = max(master.layout.pull_bytes(), _MIN_WINDOW_BYTES)
-        self._copies: dict[int, tuple[int, list[Buffer]]] = {}  # version -> (checksum, bytes)
+    def __init__(self, log: UpdateLog, pull_bytes: int, crew: Crew, outbox: Outbox) -> None:
+        self._log, self._crew, self._outbox = log, crew, outbox
+        self._pull_bytes = max(pull_bytes, _MIN_WINDOW_BYTES)
+        self._copies: dict[int, ViewCopy] = {}  # by version
+        self._is_copying = False
 
-    def can_replay_from(self, version: int | None, checksum: int) -> bool:
-        return version is not None and self._log.knows(version, checksum)
+    def version_to_replay_from(self, version: int | None, checksum: int) -> int | None:
+        is_known = version is not None and self._log.knows(version, checksum)
+        return version if is_known and self._is_worth_replaying(version) else None
 
     def is_current(self, member: Member) -> bool:
         return member.cursor == self._log.version and member.pulling is None
 
     def needs_pull(self, member: Member) -> bool:
-        return member.pulling is None and not self._is_worth_replaying(member.cursor)
+        """After a pull it replays for as long as the log reaches: another pull would leave it just as far behind."""
+        if member.pulling is not None:
+            return False
+        if member.is_catching_up and member.cursor is not None:
+            return self._log.replay_bytes(member.cursor) is None
+        return not self._is_worth_replaying(member.cursor)
 
-    def replay(self, member: Member, now: float) -> None:
+    def oldest_needed(self) -> int:
+        cursors = (m.cursor for m in self._crew.members.values() if m.cursor is not None and not m.stalled)
+        return min(cursors, default=self._log.version)
+
+    def replay(self, member: Member) -> None:
         while member.cursor is not None and member.pulling is None and member.cursor != self._log.version:
-            if sum(size for _, size, _ in member.in_transit) > self._pull_bytes:
+            if sum(size for _, size in member.in_transit) > self._pull_bytes:
                 return
             entry = self._log.after(member.cursor)
-            published, included = entry.publication, entry.included.get(member.peer, 0)
-            update = Update(
-                entry.base, entry.version, published.checksum, len(published.payload), published.buffers, included
-            )
-            self._outbox.send(member.peer, update, (published.payload, published.buffer_bytes))
+            sent, included = entry.publication, entry.included.get(member.peer, 0)
+            place = (included, sent.fragment, sent.is_echo and bool(included))
+            update = Update(entry.base, entry.version, sent.checksum, len(sent.payload), sent.buffers, *place)
+            self._outbox.send(member.peer, update, (sent.payload, sent.buffer_bytes))
             member.cursor = entry.version
-            member.in_transit.append((entry.version, entry.size, now))
+            member.in_transit.append((entry.version, entry.size))
 
-    def start_pull(self, member: Member) -> None:
-        """Joiners share a copy of the view. When no more copies may be made, a later call starts the pull."""
-        self.release_copies()
-        version = max(filter(self._is_worth_replaying, self._copies), default=self._log.version)
-        if version not in self._copies:
-            if len(self._copies) >= _MAX_COPIES:
-                return
-            self._copies[version] = (self._log.checksum, self._master.copy_for_pull())
-        checksum, body = self._copies[version]
-        frozen = self._master.frozen_for_pull() if member.lacks_frozen else []
-        self._outbox.send(member.peer, Pull(version, checksum, member.lacks_frozen), body + frozen)
-        member.cursor = member.pulling = version
-        member.lacks_frozen = False
-        member.in_transit.clear()
+    def start_pull(self, member: Member, now: float) -> None:
+        """Joiners share a copy of the view. Until there is one to be had, a later call starts the pull."""
+        if member.is_catching_up and member.cursor is not None:
+            self._note_outrun(member, now)
+        member.cursor = None
+        if now < member.next_pull_at:
+            return
+        version = max(filter(self._is_worth_replaying, self._copies), default=None)
+        if version is not None:
+            self._outbox.send(member.peer, Contents(version), [self._copies[version].digests])
+            member.cursor = member.pulling = version
+            member.is_catching_up, member.pull_bytes = True, None
+            member.in_transit.clear()
+        elif not self._is_copying and len(self._copies) < _MAX_COPIES:
+            self._is_copying = True
+            self._outbox.add(CopyView())
 
-    def arrived(self, member: Member, receipt: Arrived, now: float) -> None:
+    def take_copy(self, copy: ViewCopy) -> None:
+        self._is_copying, self._copies[self._log.version] = False, copy
+
+    def send_pull(self, member: Member, want: Want) -> None:
+        if member.pulling != want.version or member.pull_bytes is not None:
+            return
+        copy = self._copies[want.version]
+        tensors = sorted({index for index in want.tensors if index < len(copy.tensors)})
+        body = [copy.tensors[index] for index in tensors]
+        member.pull_bytes = sum(map(len, body))
+        self._outbox.send(member.peer, Pull(want.version, copy.checksum, tensors), body)
+
+    def arrived(self, member: Member, receipt: Arrived) -> None:
         if receipt.is_pull:
             member.pulling = None
             self.release_copies()
         while member.in_transit and member.in_transit[0][0] <= receipt.version:
-            _, size, sent_at = member.in_transit.popleft()
-            member.link.time_delivery(size, now - max(sent_at, member.arrived_at - member.link.round_trip))
-        member.arrived_at = now
+            member.in_transit.popleft()
 
     def release_copies(self) -> None:
         if self._copies:
             wanted = {member.pulling for member in self._crew.members.values()}
             self._copies = {version: copy for version, copy in self._copies.items() if version in wanted}
 
+    def _note_outrun(self, member: Member, now: float) -> None:
+        """Pulls that cannot succeed take the server's link from the others, so they come ever more rarely."""
+        member.next_pull_at = now + min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * (2**member.times_outrun - 1))
+        member.times_outrun = min(member.times_outrun + 1, 10)
+        link = f"link ({format_rate(rate)})" if (rate := member.link.down.value) else "link"
+        text = (
+            f"{member.name} cannot catch up: updates come faster than its {link} carries them, so it pulls again. "
+            "A sparser --down, more --local-steps or a faster link would let it in."
+        )
+        self._outbox.emit("notice", kind="behind", text=text, worker=member.name)
+
     def _is_worth_replaying(self, version: int | None) -> bool:
         cost = None if version is None else self._log.replay_bytes(version)
-        # A pull also costs the worker its pending work, so two updates are replayed however large they are.
-        return cost is not None and cost <= max(self._pull_bytes, 2.2 * self._log.latest_size)
+        # A pull also costs the worker its pending work, so two rounds are replayed however large they are.
+        return cost is not None and cost <= max(self._pull_bytes, 2.2 * self._log.round_bytes)

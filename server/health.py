@@ -32,9 +32,9 @@ class Health(msgspec.Struct):
         fresh: dict[str, Gradient] = event.get("_parameters", {})
         fell_by = (first - run.workers[worker].losses.smoothed) / abs(first) if first else 0.0
         for finding in self.watch.judge_norms(worker, event["norms"], fresh, fell_by):
-            self._note(finding, event["seconds"])
+            self.note(finding, event["seconds"])
         if imbalance := judge_balance(worker, fresh, matrices):
-            self._note(imbalance, event["seconds"])
+            self.note(imbalance, event["seconds"])
 
     def on_failure(self, event: Event) -> None:
         cause = event["reason"].strip()
@@ -42,37 +42,35 @@ class Health(msgspec.Struct):
             parameter = match[1] if (match := _PARAMETER.search(cause)) else None
             place = f"{event['worker']}, in {parameter}" if parameter else event["worker"]
             text = f"A loss or gradient was not finite on {place}; it was not applied. Check the data and the rate."
-            self._note(Finding("non-finite", text, event["worker"], parameter), event["seconds"])
+            self.note(Finding("non-finite", text, event["worker"], parameter), event["seconds"])
 
     def on_validation(self, is_best: bool, patience: int | None, seconds: float) -> None:
         self.stale_validations = 0 if is_best else self.stale_validations + 1
         if self.stale_validations >= (patience or _STALE_VALIDATIONS):
             text = f"A plateau: the last {self.stale_validations} validations did not beat the best."
-            self._note(Finding("plateau", text if patience else f"{text} --early-stop would end the run."), seconds)
+            self.note(Finding("plateau", text if patience else f"{text} --early-stop would end the run."), seconds)
 
     def assess(self, run: Snapshot, losses: Curve, window: int, seconds: float) -> None:
         """Sets the run's trend and bottleneck."""
         before, run.trend = run.trend, assessment.loss_trend(losses.points)
         is_long = run.steps >= _WINDOWS_BEFORE_PLATEAU * window
         if run.trend and run.trend.kind == "rising" and run.steps >= window and not _is_kind(before, "rising"):
-            self._note(run.trend, seconds)
+            self.note(run.trend, seconds)
         was_level, self.is_level = self.is_level, is_long and assessment.has_levelled_off(losses.points)
         if self.is_level and not was_level and run.validation is None:
-            self._note(
-                Finding("plateau", "A plateau: the loss has not fallen over the run's last two thirds."), seconds
-            )
+            self.note(Finding("plateau", "A plateau: the loss has not fallen over the run's last two thirds."), seconds)
         if limit := assessment.bottleneck([worker for worker in run.workers.values() if worker.state == "training"]):
             self.same_bottleneck = self.same_bottleneck + 1 if _is_kind(run.bottleneck, limit.kind) else 1
             run.bottleneck = limit
-            if self.same_bottleneck == _LASTING and limit.kind != "compute":
-                self._note(limit, seconds)
+            if self.same_bottleneck == _LASTING and limit.kind not in ("compute", "rounds"):
+                self.note(limit, seconds)
 
     def stop_reason(self, patience: int | None, has_validation: bool) -> str | None:
         if patience and has_validation and self.stale_validations >= patience:
             return f"the last {patience} validations did not beat the best"
         return "the training loss has levelled off" if patience and not has_validation and self.is_level else None
 
-    def _note(self, finding: Finding, seconds: float) -> None:
+    def note(self, finding: Finding, seconds: float) -> None:
         earlier = next((f for f in self.findings if (f.kind, f.worker) == (finding.kind, finding.worker)), None)
         count = earlier.count + 1 if earlier else 1
         if earlier and earlier.parameter and not finding.parameter:  # only sampled batches can name one

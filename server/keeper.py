@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ from gradwire.core.job_file import user_code
 from gradwire.core.records import Event
 from gradwire.core.tree import map_tensors
 from gradwire.server.coordinator import Coordinator
+from gradwire.server.model.arithmetic import ModelThread
+from gradwire.server.model.global_model import DIVERGED
 from gradwire.server.preparation import Preparation
 from gradwire.server.stored_weights import save_model
 
@@ -27,6 +30,14 @@ log = logging.getLogger(__name__)
 _VALIDATION_SHARE = 0.02
 _MIN_VALIDATION_GAP_SECONDS = 5.0
 _ASSUMED_DISK_RATE = 100e6
+_LONG_FLUSH_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Copied:
+    """The model's thread has made a copy. The ledger matches it at the moment when this is handled."""
+
+    use: Callable[[], None]
 
 
 class Keeper:
@@ -34,11 +45,14 @@ class Keeper:
         self,
         prepared: Preparation,
         coordinator: Coordinator,
+        model_thread: ModelThread,
         stats_state: Callable[[], Any],
         post: Callable[[Event], None],
     ) -> None:
         self._prepared, self._coordinator, self._stats_state, self._post = prepared, coordinator, stats_state, post
         self._settings, self._layout = prepared.settings, prepared.layout
+        self._model, self._model_thread = prepared.global_model, model_thread
+        self._is_copying = self._has_saved_in_flush = False
         self._threads = ThreadPoolExecutor(2, "gradwire-keeper")
         self._cancelled = threading.Event()
         self._validating: Future[None] | None = None
@@ -52,35 +66,64 @@ class Keeper:
         return 1.5 * self._validation_seconds + 6 * self._layout.pull_bytes(with_frozen=True) / _ASSUMED_DISK_RATE
 
     def validate_now(self) -> None:
-        master = self._coordinator.master
-        self._validate(master.true, master.buffers, *self._place)
+        """Only while the model's thread is idle."""
+        self._validate(self._model.true, self._model.buffers, *self._place)
 
     def tend(self) -> None:
-        """Start whatever is due. Only the copying happens on the caller's thread."""
+        """Start whatever is due. The copying happens on the model's thread, between two rounds."""
+        if self._is_copying:
+            return
         coordinator, settings = self._coordinator, self._settings
         position = (coordinator.progress.elapsed, coordinator.rounds, self._epochs)
         gap = settings.val_every or max(_MIN_VALIDATION_GAP_SECONDS, self._validation_seconds / _VALIDATION_SHARE)
-        if self._prepared.validator and _is_idle(self._validating) and _is_due(self._validated, position, gap, 1.0):
-            self._validated = position
-            weights = (coordinator.master.true.clone(), list(coordinator.master.buffers))
+        is_due = _is_due(self._saved, position, settings.checkpoint_every, settings.milestone_every)
+        # A machine that is being shut down may not last until the end of the flush.
+        is_at_risk = coordinator.seconds_ending > _LONG_FLUSH_SECONDS and not self._has_saved_in_flush
+        if (is_due or is_at_risk) and _is_idle(self._writing):
+            self._is_copying, self._has_saved_in_flush = True, self._has_saved_in_flush or is_at_risk
+            self._model_thread.call(self._copy_for_checkpoint)
+        elif self._prepared.validator and _is_idle(self._validating) and _is_due(self._validated, position, gap, 1.0):
+            self._is_copying, self._validated = True, position
+            self._model_thread.call(self._copy_for_validation)
+
+    def _copy_for_validation(self) -> Copied:
+        weights = (self._model.true.clone(), list(self._model.buffers))
+
+        def validate() -> None:
+            self._is_copying = False
             self._validating = self._in_background("validation failed", self._validate, *weights, *self._place)
-        every = settings.milestone_every
-        is_due = _is_idle(self._writing) and _is_due(self._saved, position, settings.checkpoint_every, every)
-        if is_due and coordinator.master.is_finite():  # `async` may diverge before an update shows it
-            arguments = (map_tensors(self._state(), torch.clone), coordinator.rounds, self._is_milestone())
-            self._writing = self._in_background("no checkpoint was written", self._write, *arguments)
-            self._saved = position
+
+        return Copied(validate)
+
+    def _copy_for_checkpoint(self) -> Copied:
+        is_sound = self._model.is_finite()  # `async` may diverge before an update shows it
+        copy = map_tensors(self._model.state_dict(), lambda tensor: tensor.to("cpu", copy=True)) if is_sound else None
+
+        def write() -> None:
+            coordinator, self._is_copying = self._coordinator, False
+            if copy:
+                arguments = (self._state(copy), coordinator.rounds, self._is_milestone())
+                self._writing = self._in_background("no checkpoint was written", self._write, *arguments)
+            self._saved = (coordinator.progress.elapsed, coordinator.rounds, self._epochs)
+
+        return Copied(write)
 
     def finish(self, failed: bool) -> None:
         """The model comes first, since it is the smaller file and the one that the user came for."""
         self.close()
         coordinator, prepared = self._coordinator, self._prepared
-        if failed and not (coordinator.rounds and coordinator.master.is_finite()):
+        if failed and not (coordinator.rounds and self._model.is_finite()):
             return
-        self._load_into_model(coordinator.master.true, coordinator.master.buffers)
+        if not self._model.is_finite():  # the last rounds are not published, so no codec has looked
+            raise GradwireError(DIVERGED)
+        if coordinator.has_flushed:
+            self._model.drop_lag()
+        self._load_into_model(self._model.true, self._model.buffers)
         try:
             save_model(prepared.model, prepared.folder.path / "model.pt")
-            self._write(self._state(), coordinator.rounds, self._is_milestone())
+            self._write(
+                self._state(map_tensors(self._model.state_dict(), Tensor.cpu)), coordinator.rounds, self._is_milestone()
+            )
         except OSError as error:
             raise GradwireError(f"cannot save the run in {prepared.folder.path}: {error}") from error
         if failed:
@@ -109,11 +152,11 @@ class Keeper:
     def _in_background(self, complaint: str, task: Callable[..., None], *arguments: Any) -> Future[None]:
         return self._threads.submit(_warn_on_failure, complaint, task, *arguments)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, model_state: dict[str, Any]) -> dict[str, Any]:
         return {
             "trained": {entry.name: list(entry.shape) for entry in self._layout.trained},
             "buffers": [entry.name for entry in self._layout.buffers],
-            "coordinator": self._coordinator.state_dict(),
+            "coordinator": {**self._coordinator.state_dict(), "master": model_state},
             "stats": self._stats_state(),
             "rng": torch.get_rng_state(),
         }

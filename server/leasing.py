@@ -36,11 +36,11 @@ class Leaser:
         self._caching = caching
         self._holders: dict[int, Member] = {}  # by shard
 
-    def fill(self, members: list[Member], plan: Plan) -> None:
+    def fill(self, members: list[Member]) -> None:
         """Top up these workers' queues, a batch each in turn."""
         hungry = [member for member in members if member.ready and len(member.leased) <= self._refill_level(member)]
         while hungry:
-            hungry = [member for member in hungry if self._lease_next(member, plan)]
+            hungry = [member for member in hungry if self._lease_next(member)]
 
     def fill_in_lockstep(self, plan: Plan, until: int) -> None:
         """Spread each round's batches, for this round and the next few, over the workers."""
@@ -59,13 +59,14 @@ class Leaser:
             if len(member.leased) >= _MAX_PREFETCH and ticket.number > max(member.leased):
                 return
             loads[member.peer, ahead] += 1
-            self._lease(member, ticket, plan)
+            self._lease(member, ticket)
 
     def mark_cached(self, member: Member, ticket: Ticket) -> None:
         if self._caching and ticket.indices is not None:
             if member.cached is None:
                 member.cached = np.zeros(self._caching.dataset_length, bool)
             member.cached[ticket.indices] = True
+            member.cacheable_bytes = max(member.cacheable_bytes, ticket.sent_bytes)
 
     def _lockstep_cost(self, member: Member, load: int) -> tuple[bool, float]:
         """Everyone gets one batch of a round; more go to whoever would finish them first."""
@@ -75,7 +76,7 @@ class Leaser:
         if member.pace is None:
             return _MIN_PREFETCH
         link = member.link
-        delay = _SERVER_DELAY_SECONDS + link.round_trip + (self.update_bytes / link.down_rate if link.down_rate else 0)
+        delay = _SERVER_DELAY_SECONDS + link.round_trip + link.seconds_for(0, self.update_bytes)
         return min(_MAX_PREFETCH, _MIN_PREFETCH + math.floor(2 * delay / member.pace))
 
     def _refill_level(self, member: Member) -> int:
@@ -83,7 +84,7 @@ class Leaser:
         depth = self._depth(member)
         return depth - max(1, 2 * depth // 5)
 
-    def _lease_next(self, member: Member, plan: Plan) -> bool:
+    def _lease_next(self, member: Member) -> bool:
         if len(member.leased) >= self._depth(member):
             return False
         ticket = self._ledger.peek_returned(lambda ticket: self._may_try(member, ticket))
@@ -94,7 +95,7 @@ class Leaser:
             return False
         if self._distance(member, ticket.shard) == 1:
             self._holders[ticket.shard] = member
-        self._lease(member, ticket, plan)
+        self._lease(member, ticket)
         return True
 
     def _may_try(self, member: Member, ticket: Ticket) -> bool:
@@ -114,7 +115,7 @@ class Leaser:
             return False
         return (len(member.leased) + 1) * member.pace > (self._ledger.waiting + 1) / crew.batches_per_second
 
-    def _lease(self, member: Member, ticket: Ticket, plan: Plan) -> None:
+    def _lease(self, member: Member, ticket: Ticket) -> None:
         ledger, pace = self._ledger, self._crew.pace_of(member)
         position = ledger.epochs_done + ledger.epochs_leased
         factor = self._progress.rate_factor(position, ticket.share, pace, len(member.leased) * pace)
@@ -132,7 +133,7 @@ class Leaser:
             ticket.epoch,
             ticket.index,
             ticket.samples,
-            factor * plan.inner_scale,
+            factor,
             indices=indices.tolist() if indices is not None and (is_held or keep) else [],
             keep=keep,
         )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gradwire.core.layout import Entry
-from gradwire.core.records import Event, Figures, Snapshot
+from gradwire.core.records import Event, Figures, Snapshot, Transfer
 from gradwire.core.text import printable
 from gradwire.protocol.messages import Lane, Report, Standing
 from gradwire.protocol.stream import Traffic
@@ -25,14 +25,33 @@ class Meter:
         self.member = member
         self._traffic = traffic
         self._counted: dict[str, int] = {}
-        self._pushes_counted = 0
+        self._pushes_counted = self._trips_counted = 0
+        self._pulled_before = 0
         self._told_at = -math.inf
 
     def update_link(self) -> None:
         link = self.member.link
-        link.up_rate, link.round_trip = self._traffic.receive_rate, self._traffic.round_trip or 0.0
+        link.round_trip = self._traffic.round_trip or 0.0
+        link.up.note(self._traffic.arrivals.take_bursts())
+
+    @property
+    def probe_seconds(self) -> float:
+        return self._traffic.arrivals.last_probe[1]
+
+    def new_pushes(self) -> int:
+        before, self._pushes_counted = self._pushes_counted, self.member.last_push
+        return self._pushes_counted - before
+
+    def pull_progress(self) -> Transfer | None:
+        member, sent = self.member, self._traffic.sent[Lane.PULL]
+        if member.pulling is None or not member.pull_bytes:
+            self._pulled_before = sent
+            return None
+        done = min(self._traffic.confirmed(Lane.PULL) - self._pulled_before, member.pull_bytes)
+        return Transfer(f"{member.name} pulls the model", max(0, done), member.pull_bytes)
 
     def events(self, report: Report, entries: Sequence[Entry]) -> list[Event]:
+        self.member.link.down.note(report.bursts)
         name, events = self.member.name, [self.event(report.figures)]
         if report.memory:
             events[0]["memory"] = msgspec.structs.asdict(report.memory)
@@ -55,18 +74,19 @@ class Meter:
     def event(self, figures: Figures) -> Event:
         """Amounts since the last event. Bytes are the server's own count, frame headers included."""
         member, sent, received = self.member, self._traffic.sent, self._traffic.received
-        member.link.down_rate = figures.receive_rate or member.link.down_rate
-        if pushes := member.last_push - self._pushes_counted:
-            member.codec_history.append((figures.encode_seconds + figures.decode_seconds) / pushes)
-            self._pushes_counted = member.last_push
         totals = {
             "model_bytes_up": received[Lane.MODEL],
             "model_bytes_down": sent[Lane.MODEL],
             "pull_bytes": sent[Lane.PULL],
             "data_bytes": sent[Lane.DATA],
-            "control_bytes": sent[Lane.CONTROL] + received[Lane.CONTROL],
+            "control_bytes": sent[Lane.CONTROL] + received[Lane.CONTROL] + sent[Lane.PROBE] + received[Lane.PROBE],
         }
         amounts = {name: total - self._counted.get(name, 0) for name, total in totals.items()}
         self._counted = totals
         reported = msgspec.structs.asdict(figures)
+        link, down = member.link, amounts["model_bytes_down"] + amounts["data_bytes"]
+        trips = (member.last_push - self._trips_counted) * link.round_trip
+        self._trips_counted = member.last_push
+        reported["receive_rate"] = link.down.value or 0.0
+        reported["link_seconds"] = trips + link.seconds_for(amounts["model_bytes_up"], down)
         return {"event": "network", "worker": member.name, **amounts, **reported}

@@ -11,7 +11,6 @@ from gradwire.server.member import Member
 
 _NEARLY_AS_FAST = 0.75
 _PATIENCE_STEPS = 10
-_MIN_FLUSH_SECONDS, _MAX_FLUSH_SECONDS = 3.0, 20.0
 _NO_LIMIT = 2**31
 
 
@@ -27,8 +26,7 @@ def steps_for(member: Member, plan: Plan, crew: Crew) -> int:
 
 
 def transfer_seconds(member: Member, update_bytes: int) -> float:
-    link = member.link
-    return link.round_trip + sum(update_bytes / rate for rate in (link.up_rate, link.down_rate) if rate)
+    return member.link.round_trip + member.link.seconds_for(update_bytes, update_bytes)
 
 
 def keeps_step(member: Member, plan: Plan, crew: Crew, update_bytes: int) -> bool:
@@ -41,7 +39,8 @@ def keeps_step(member: Member, plan: Plan, crew: Crew, update_bytes: int) -> boo
 def allowed_staleness(member: Member, plan: Plan, crew: Crew, is_explicit: bool) -> int:
     if is_explicit or plan.closing != "deadline":
         return plan.staleness
-    return plan.staleness + math.floor(3 * crew.pace_of(member) / period(plan, crew))  # one step may span many rounds
+    own_delay = 3 * crew.pace_of(member) + 2 * member.link.round_trip  # which may span many rounds
+    return plan.staleness + math.floor(own_delay / period(plan, crew))
 
 
 def patience(member: Member, timeout: float) -> float:
@@ -49,16 +48,11 @@ def patience(member: Member, timeout: float) -> float:
     return max(timeout, _PATIENCE_STEPS * (member.pace or 0)) * 2.0 ** min(member.lapses, 10)
 
 
-def flush_seconds(crew: Crew, update_bytes: int) -> float:
-    """How long a stopping run waits for the last pushes. Bounded, since a spot instance gives only half a minute."""
-    needed = crew.pace + (transfer_seconds(crew.fastest, update_bytes) if crew.fastest else 0.0)
-    return min(_MAX_FLUSH_SECONDS, _MIN_FLUSH_SECONDS + 2 * needed)
-
-
 def orders_for(member: Member, plan: Plan, crew: Crew, until: int | None) -> Orders:
     if plan.closing == "batches":
-        return Orders(plan, _NO_LIMIT, _NO_LIMIT, until)
+        return Orders(plan, _NO_LIMIT, _NO_LIMIT, until or 0)  # between two rounds, no batch is to be computed
     if plan.closing == "push":  # computing during a push doubles the staleness, so it needs the room
         return Orders(plan, 1, int(plan.staleness >= 2 * len(crew.present)))
     steps = steps_for(member, plan, crew)
-    return Orders(plan, steps + min(member.head_start, steps), 3 * steps + 2)
+    # What a worker computes before it hears from the others costs quality. A lone one has nobody to hear from.
+    return Orders(plan, steps, 2 * steps if len(crew.present) > 1 else 3 * steps + 2)

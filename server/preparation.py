@@ -18,17 +18,20 @@ from gradwire.core.errors import UsageError
 from gradwire.core.files import folder_bytes
 from gradwire.core.job_file import JobSource
 from gradwire.core.layout import Layout, first_difference
+from gradwire.core.model.transfer import CPU
 from gradwire.core.settings import DECLARED, Settings
 from gradwire.core.weights import Stepper, Weights, build_model
 from gradwire.server.checkpoints import Checkpoints
-from gradwire.server.master import Master
-from gradwire.server.planner import choose_mode
+from gradwire.server.model.global_model import GlobalModel
+from gradwire.server.planning.planner import choose_mode
 from gradwire.server.run_folder import Manifest, RunFolder
 from gradwire.server.stored_weights import file_digest, load_initial_weights
 from gradwire.server.validation import Validator
 
 _THERE = "in the run to resume"
 _SMALL_MODEL_WEIGHTS = 2**24
+_WEIGHTS_FOR_A_GPU = 2**22  # below this, launching kernels takes longer than the CPU's passes
+_COPIES_ON_A_GPU = 8  # weights, view, sums, the optimizer's state and a copy for validation
 
 
 def with_remembered(folder: RunFolder, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +46,13 @@ def check_settings(settings: Settings) -> None:
     choose_mode(settings)
     for spec in filter(None, (settings.up, settings.down)):
         parse_codec(spec)
+
+
+def _arithmetic_device(device: torch.device, layout: Layout) -> torch.device:
+    """The server's GPU, if the model is worth it and leaves most of the memory to workers on the same card."""
+    if device.type != "cuda" or layout.size < _WEIGHTS_FOR_A_GPU:
+        return CPU
+    return device if _COPIES_ON_A_GPU * 4 * layout.size < torch.cuda.mem_get_info(device)[0] / 4 else CPU
 
 
 class Preparation:
@@ -75,8 +85,8 @@ class Preparation:
         source_digest = (
             load_initial_weights(settings.init_from, self.layout) if settings.init_from and not restored else None
         )
-        weights = Weights(self.layout, torch.device("cpu"), shared=False)
-        self.master = Master(self.layout, weights, Stepper(job, self.model, weights))
+        weights = Weights(self.layout, _arithmetic_device(device, self.layout), shared=False)
+        self.global_model = GlobalModel(self.layout, weights, Stepper(job, self.model, weights))
         self.frozen_digest = self.layout.frozen_digest()
         self.manifest = self._updated_manifest(chosen)
         self.manifest.source_digest = source_digest or self.manifest.source_digest
@@ -98,7 +108,7 @@ class Preparation:
             "batch_size": job.batch_size,
             "drop_last": job.drop_last,
             "seed": self.settings.seed,
-            "optimizer": self.master.stepper.kind,
+            "optimizer": self.global_model.stepper.kind,
         }
         for name, value in recipe.items() if earlier else ():
             if earlier and earlier.recipe[name] != value:

@@ -21,7 +21,7 @@ from gradwire.core.address import Address
 from gradwire.core.errors import GradwireError
 from gradwire.core.files import write_json
 from gradwire.core.job_file import describe_exception, user_code
-from gradwire.core.records import Event, Figures, Memory, Snapshot
+from gradwire.core.records import Event, Figures, Memory, Snapshot, Transfer
 from gradwire.core.schedule import rate_factor
 from gradwire.protocol import limits, messages
 from gradwire.protocol.link import Broken, Closed, Opened, Received
@@ -30,12 +30,16 @@ from gradwire.server import keys
 from gradwire.server.actions import Deliver, Drop, Emit, Send
 from gradwire.server.coordinator import SURVEY_SECONDS, Coordinator
 from gradwire.server.feeder import Feeder
-from gradwire.server.keeper import Keeper
+from gradwire.server.keeper import Copied, Keeper
 from gradwire.server.leasing import Caching
 from gradwire.server.ledger import Ticket
 from gradwire.server.listeners import Callback, Listeners, MetricsFile
 from gradwire.server.loading import Loader, Unreadable
 from gradwire.server.metering import Meter
+from gradwire.server.model.arithmetic import ModelThread
+from gradwire.server.model.requests import Answer
+from gradwire.server.model.update_log import UpdateLog
+from gradwire.server.planning.measurements import ModelFacts
 from gradwire.server.preparation import Preparation
 from gradwire.server.progress import Progress
 from gradwire.server.roster import Identity
@@ -45,6 +49,7 @@ from gradwire.server.summary import make_summary
 log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 3.0
+_DEADLINE_MARGIN_SECONDS = 3.0
 _EVENTS_PER_TURN = 512
 _DETAILED = ("gradient", "validation")
 
@@ -55,8 +60,9 @@ class _Supplied:
     exhausted: bool
 
 
+@dataclass(frozen=True)
 class _StopRequest:
-    pass
+    skips_flush: bool = False
 
 
 class Server:
@@ -76,6 +82,7 @@ class Server:
         self._answered: set[int] = set()
         self._process = psutil.Process()
         self._is_feeding = False
+        self._saving_seconds = 0.0
         self._peers: set[int] = set()
         self._meters: dict[int, Meter] = {}
         self._untold: list[Event] = []
@@ -88,7 +95,11 @@ class Server:
             self._loader = Loader(prepared.source, self._settings, prepared.train, prepared.job.batch_size, self._link)
             stack.callback(self._loader.close)
             self._feeding = stack.enter_context(ThreadPoolExecutor(1, "gradwire-feeder"))
-            self._keeper = Keeper(prepared, self._coordinator, self._stats.state_dict, self._link.post)
+            self._model_thread = ModelThread(prepared.global_model, self._link.post)
+            stack.callback(self._model_thread.close)
+            self._keeper = Keeper(
+                prepared, self._coordinator, self._model_thread, self._stats.state_dict, self._link.post
+            )
             self._resources = stack.pop_all()
         self.address = self._link.address
         self.snapshot = self._take_snapshot("starting")
@@ -96,6 +107,11 @@ class Server:
     def stop(self) -> None:
         """Finish with a checkpoint and the summary. Safe from any thread and from a signal handler."""
         self._link.post(_StopRequest())
+
+    def skip_flush(self) -> bool:
+        """Stop without the workers' remainders. False if it is past that. Safe wherever `stop` is."""
+        self._link.post(_StopRequest(skips_flush=True))
+        return self._ending is None
 
     def fail(self, error: GradwireError) -> None:
         self._link.post(Broken(error))
@@ -112,6 +128,7 @@ class Server:
             failure = self._attempt(self._serve, listeners)
             self._attempt(self._say_farewell, failure)
             self.close()
+            self._untold += self._stats.take_findings()
             saving_failure = self._attempt(self._keeper.finish, failure is not None)
             failure = failure or saving_failure
             while (event := self._link.next_event(0)) is not None:
@@ -138,13 +155,19 @@ class Server:
 
         repeats = prepared.epochs is None or prepared.epochs > 1
         may_cache = job.static and repeats and not job.collate and not prepared.train.is_stream
+        model, layout = prepared.global_model, prepared.layout
+        state = prepared.state["coordinator"] if prepared.state else None
+        if state:
+            model.load_state_dict(state["master"])
+        version = state["rounds"] if state else 0
         return Coordinator(
             self._settings,
-            prepared.master,
+            ModelFacts(layout.shapes, model.stepper.is_adaptive, layout.pull_bytes()),
+            UpdateLog(version, model.view_checksum, layout.pull_bytes(), len(model.fragments.parts)),
             Progress(prepared.epochs, self._settings.max_time, schedule),
-            Identity(secrets.token_hex(4), prepared.frozen_digest),
+            Identity(secrets.token_hex(4), layout.fingerprint, prepared.frozen_digest, model.buffers_digest(), version),
             Caching(prepared.train.length or 0, shards_stay=job.sampler is None) if may_cache else None,
-            prepared.state["coordinator"] if prepared.state else None,
+            state,
         )
 
     def _make_stats(self) -> Stats:
@@ -182,8 +205,8 @@ class Server:
         self._record({"event": "start", "format": 1, "attempt": self._prepared.manifest.attempts, **place, **job})
         self._link.start()
         self._keeper.validate_now()
-        if limit := self._settings.max_time:
-            coordinator.progress.seconds = limit - min(self._keeper.closing_seconds, limit / 4)
+        self._saving_seconds = self._keeper.closing_seconds
+        self._reserve_time()
         surveyed_at = 0.0
         while not coordinator.outcome:
             if coordinator.wants_tickets and not self._is_feeding:
@@ -200,6 +223,12 @@ class Server:
                 self._survey()
                 listeners.tell(self._untold)
                 self._untold = []
+
+    def _reserve_time(self) -> None:
+        """--max-time includes the flush and the last files."""
+        if limit := self._settings.max_time:
+            reserve = self._saving_seconds + self._coordinator.flush_seconds
+            self._coordinator.progress.seconds = limit - min(reserve, limit / 4)
 
     def _feed(self) -> None:
         try:
@@ -231,17 +260,23 @@ class Server:
                     self._record(meter.event(Figures()))
                 if not self._ending:
                     coordinator.leave(event.peer, event.reason)
+            case _ if isinstance(event, Answer):  # also after a failure, so that the ledger matches the weights
+                coordinator.answered(event, time.monotonic())
             case _ if self._ending:
                 pass
+            case Copied():
+                event.use()
             case _Supplied():
                 self._is_feeding = False
                 coordinator.supply(event.tickets, event.exhausted)
             case Unreadable():
                 coordinator.note_unreadable(event.peer, event.lease, event.reason)
             case _StopRequest():
-                coordinator.stop()
+                coordinator.skip_flush("Ctrl-C skipped the flush") if event.skips_flush else coordinator.stop()
             case Broken():
                 raise event.error
+            case Exception():
+                raise event
 
     def _on_message(self, received: Received) -> None:
         peer, message = received.peer, received.message
@@ -250,6 +285,9 @@ class Server:
             meter.update_link()
             for event in meter.events(message, self._prepared.layout.trained):
                 self._record(event)
+            if pushes := meter.new_pushes():
+                seconds = message.figures.encode_seconds + message.figures.decode_seconds
+                self._coordinator.steering.note_worker_codecs(meter.member, seconds, pushes)
             if standing := meter.standing(self.snapshot, self._settings.report_every, time.monotonic()):
                 self._link.send(peer, standing, lazily=True)
         elif isinstance(message, messages.Ask) and peer not in self._answered:  # a second would be a flood
@@ -260,6 +298,9 @@ class Server:
                 self._link.send(peer, self._ending)
             elif isinstance(message, messages.Goodbye):
                 self._link.drop(peer, "the run has ended")
+        elif meter and isinstance(message, messages.Probed):
+            meter.update_link()
+            self._coordinator.note_probe(meter.member, message.seconds, meter.probe_seconds, time.monotonic())
         elif meter:
             self._coordinator.hear(peer, message, received.body, time.monotonic())
         elif isinstance(message, messages.Knock):
@@ -277,7 +318,7 @@ class Server:
 
     def _admit(self, peer: int, request: messages.Join) -> None:
         traffic = self._link.traffic(peer)
-        if traffic and (member := self._coordinator.join(peer, request)):
+        if traffic and (member := self._coordinator.join(peer, request, time.monotonic())):
             self._link.raise_limit(peer, limits.payload_limit(self._prepared.layout.pull_bytes()))
             self._meters[peer] = Meter(member, traffic)
 
@@ -293,13 +334,16 @@ class Server:
                     self._link.drop(action.peer, action.reason)
                 case Emit():
                     self._record(action.event)
+                case _ if not self._ending:
+                    self._model_thread.request(action)
         if deliveries and not self._ending:
             self._loader.deliver(deliveries)
 
     def _record(self, event: Event) -> None:
         event["seconds"] = round(self._coordinator.progress.elapsed, 4)
         self._stats.record(event)
-        if not event.get("accepted"):  # the round's event tells of accepted pushes
+        # The round's event tells of accepted pushes, and a finding's of a notice.
+        if not event.get("accepted") and event["event"] != "notice":
             self._untold.append(_without_details(event) if event["event"] in _DETAILED else event)
 
     def _survey(self) -> None:
@@ -310,8 +354,14 @@ class Server:
                 coordinator.note_transfer(meter.member)
         if self._settings.deadline:
             seconds_left = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time()
-            if seconds_left <= self._keeper.closing_seconds + coordinator.flush_seconds:
+            if (
+                seconds_left
+                <= self._keeper.closing_seconds + _DEADLINE_MARGIN_SECONDS + 1.5 * coordinator.flush_seconds
+            ):
                 coordinator.stop()
+            if seconds_left <= self._keeper.closing_seconds and coordinator.seconds_ending > _DEADLINE_MARGIN_SECONDS:
+                coordinator.skip_flush("the deadline left no time for the flush")
+        self._reserve_time()
         self._untold += self._stats.take_findings()
         if not self._stop_reason and (reason := self._stats.stop_reason()):
             self._stop_reason = reason
@@ -325,12 +375,24 @@ class Server:
         return self._stats.snapshot(
             status=status,
             waiting_for=coordinator.waiting_for(),
+            transfers=[] if self._ending else self._transfers(),
             progress=progress,
             seconds_left=coordinator.progress.elapsed * (1 - progress) / progress if is_under_way else None,
             stop_reason=None if status == "completed" else self._stop_reason,
             memory=Memory(float(self._process.memory_info().rss)),
             train_seconds=coordinator.train_seconds,
         )
+
+    def _transfers(self) -> list[Transfer]:
+        transfers = [pull for meter in self._meters.values() if (pull := meter.pull_progress())]
+        model = self._prepared.global_model
+        parts = len(model.fragments.parts) if self._coordinator.plan.payload == "change" else 1
+        for member in self._coordinator.still_flushing:
+            if arriving := self._link.arriving(member.peer, messages.Lane.MODEL):
+                done, size = arriving
+                what = f"{member.name} sends its remainder"
+                transfers.append(Transfer(what, member.final_pushes * size + done, parts * size))
+        return transfers
 
     def _say_farewell(self, failure: GradwireError | None) -> None:
         """Tell every worker, and wait a little for their last figures. One that is still downloading gets longer."""
@@ -345,6 +407,11 @@ class Server:
             self._take_events(_FAREWELL_SECONDS)
         for meter in self._meters.values():
             self._record(meter.event(Figures()))
+        self._model_thread.close()
+        while (late := self._link.next_event(0)) is not None:
+            if not isinstance(late, Received):
+                self._handle(late)
+        self._act()
 
 
 def _without_details(event: Event) -> Event:

@@ -14,6 +14,7 @@ from gradwire.core.records import (
     MAX_METRICS,
     Epoch,
     Event,
+    Finding,
     Gradient,
     Memory,
     Rates,
@@ -108,6 +109,8 @@ class Stats:
                 self._worker(event["worker"]).view_agrees = False
             case "failure":
                 self._state.health.on_failure(event)
+            case "notice":
+                self._state.health.note(Finding(event["kind"], event["text"], event["worker"]), event["seconds"])
             case "plan":
                 run.plan = event["plan"]
             case "validation":
@@ -240,6 +243,7 @@ class Stats:
 
     def _update_rates(self, worker: WorkerSnapshot, recent: _Recent, event: Event) -> None:
         codecs = event["encode_seconds"] + event["decode_seconds"]
+        for_others = event["waiting_seconds"] - event["data_waiting_seconds"]
         amounts = {
             "batches": recent.batches,
             "samples": recent.samples,
@@ -250,6 +254,7 @@ class Stats:
             "codecs": codecs,
             "waiting": event["waiting_seconds"],
             "data_waiting": event["data_waiting_seconds"],
+            "round_waiting": max(0.0, for_others - event.get("link_seconds", for_others)),
         }
         # The worker's own times count where reports reach the server in a bunch.
         seconds = max(event["seconds"] - recent.reported_at, amounts["compute"] + codecs + amounts["waiting"])

@@ -11,7 +11,7 @@ from gradwire.core.records import Snapshot, compression_ratio
 from gradwire.server.preparation import Preparation
 from gradwire.server.run_folder import SUMMARY_FORMAT
 
-_LEFT_OUT = ("waiting_for", "seconds_left", "history")  # metrics.jsonl holds the history
+_LEFT_OUT = ("waiting_for", "transfers", "seconds_left", "history")  # metrics.jsonl holds the history
 
 
 def make_summary(snapshot: Snapshot, prepared: Preparation, skipped: int, error: str | None) -> dict[str, Any]:

@@ -39,13 +39,13 @@ class Validator:
                 return None
             with user_code("validation"):
                 batch = prepare(self._job, raw, self._device, training=False)
-                scored = score(self._job, self._model, batch, size)
+                loss, counted, metrics = score(self._job, self._model, batch, size).read()
                 own = self._job.metrics(self._model, batch) if self._job.metrics else {}
-                figures = weighted_metrics({**scored.metrics, **own}, scored.weight)
-            if not scored.weight:
+                figures = weighted_metrics({**metrics, **own}, counted)
+            if not counted:
                 continue
-            figures["loss"] = (float(scored.loss), scored.weight)
-            parts[number % _MAX_PARTS] += (bounded(float(scored.loss)) * scored.weight, scored.weight)
+            figures["loss"] = (loss, counted)
+            parts[number % _MAX_PARTS] += (bounded(loss) * counted, counted)
             for name, (value, weight) in figures.items():
                 sums[name] += value * weight
                 weights[name] += weight

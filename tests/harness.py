@@ -94,7 +94,7 @@ class Cluster:
         self.workers.append(worker)
         return worker
 
-    def seen(self, kind, **fields):
+    def seen(self, kind, /, **fields):
         return [e for e in list(self.events) if e["event"] == kind and all(e.get(k) == v for k, v in fields.items())]
 
     def finish(self):

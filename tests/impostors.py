@@ -49,6 +49,10 @@ class HandWorker(contextlib.AbstractContextManager):
             if isinstance(message, messages.Restart):
                 self.term = message.term
                 self.send(messages.Ready(message.term))
+            elif isinstance(message, messages.Contents):
+                self.send(messages.Want(message.version, []))
+            elif isinstance(message, messages.Flush) and message.is_final:
+                self.send(messages.Flushed(self.term))
             elif isinstance(message, messages.Update | messages.Pull):
                 self.version = message.version
             is_current_lease = isinstance(message, messages.Lease) and message.term == self.term

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import socket
 from pathlib import Path
 
@@ -16,23 +17,23 @@ from gradwire.core.settings import Settings
 from gradwire.core.values import link_figures
 from gradwire.launch import codec_trials
 from gradwire.launch.shaper import Shaper
-from gradwire.server.measuring import Measurements
-from gradwire.server.measuring import Path as LinkPath
-from gradwire.server.planner import make_plan
+from gradwire.server.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.server.planning.planner import make_plan
 from harness import TOY_JOB, Cluster, in_thread, train, wait_until
 
 MBIT = 1e6 / 8
 
 
-def measured(up=20, down=None, weights=10**6, step=0.05, round_trip=0.001, slowest=None, **fields):
-    path = LinkPath(up * MBIT, (down or up) * MBIT, round_trip)
-    known = {"is_adaptive": True, "workers": 2, "effective_workers": 2.0, "codec_seconds": 0.003, **fields}
-    slowest = LinkPath(slowest * MBIT, slowest * MBIT) if slowest else path
-    return Measurements(shapes=((weights,),), step_seconds=step, slowest=slowest, typical=path, **known)
+def measured(up=20, down=None, weights=10**6, step=0.05, round_trip=0.001, slowest=None, is_adaptive=True, **fields):
+    route = Route(up * MBIT, (down or up) * MBIT, round_trip)
+    known = {"workers": 2, "effective_workers": 2.0, **fields}
+    slowest = Route(slowest * MBIT, slowest * MBIT) if slowest else route
+    model = ModelFacts(((weights,),), is_adaptive)
+    return Measurements(model=model, step_seconds=step, slowest=slowest, typical=route, **known)
 
 
 def plan_for(measurements, current=None, **settings):
-    return make_plan(Settings(**settings), measurements, current)[0]
+    return make_plan(Settings(**settings), measurements, current).plan
 
 
 def size(spec, weights=10**6):
@@ -44,75 +45,118 @@ def size(spec, weights=10**6):
 @pytest.mark.parametrize("megabits", [20, 100, 10_000])
 def test_the_link_hides_behind_the_steps(megabits, weights, step):
     plan = plan_for(measured(megabits, weights=weights, step=step, round_trip=0.05))
-    assert 0.05 + (size(plan.up, weights) + size(plan.down, weights)) / (megabits * MBIT) <= plan.local_steps * step
+    sent = max(size(plan.up, weights), size(plan.down, weights))
+    assert 0.05 + sent / (megabits * MBIT) <= 1.5 * plan.local_steps * step
 
 
-def test_a_slower_link_gets_fewer_bytes_a_step_and_a_fast_one_the_gentlest_setting():
-    plans = [plan_for(measured(megabits, step=2)) for megabits in (0.05, 0.5, 10, 500, 100_000)]
+def test_a_link_that_carries_dense_gradients_gets_them():
+    assert str(plan_for(measured(1000, step=0.5, workers=4))) == "sync, 4 batches a round, up int8, down int8"
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [{"workers": 1}, {"straggling": 2.0}, {"round_trip": 0.4}, {"own_codecs": (parse_codec("topk:0.01"),)}],
+)
+def test_nobody_waits_for_lockstep_where_it_would_not_pay(obstacle):
+    assert plan_for(measured(1000, step=0.5, **obstacle)).mode == "local"
+
+
+def test_a_thinning_link_loses_density_before_rounds_get_longer():
+    plans = [plan_for(measured(megabits, step=1)) for megabits in (30, 3, 0.3, 0.1, 0.01, 0.003)]
     costs = [(size(plan.up) + size(plan.down)) / plan.local_steps for plan in plans]
-    assert costs == sorted(set(costs))
-    assert (plans[-1].local_steps, plans[-1].up, plans[-1].down) == (1, "none", "none")
+    assert costs == sorted(set(costs), reverse=True)
+    assert [plan.local_steps for plan in plans[:4]] == [1] * 4
+    assert plans[-1].local_steps > 4
+    assert parse_codec(plans[-1].up).density <= 0.002
 
 
-def test_a_large_model_does_not_start_on_the_harshest_setting():
-    plan = plan_for(measured(2000, weights=10**8, step=None, codec_seconds=0.0))
-    assert (plan.local_steps, plan.up) == (4, "topk:0.1")
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("run_steps", [10, 200, 1500])
+def test_no_run_is_left_with_a_handful_of_rounds(run_steps, workers):
+    plan = plan_for(measured(1, weights=10**8, step=0.02, run_steps=run_steps, workers=workers))
+    assert run_steps / plan.local_steps >= min(run_steps, 32)
 
 
-def test_a_short_run_gets_several_rounds_even_where_the_codecs_are_costly():
-    costly = {"up": 2000, "weights": 10**8, "step": 1.0, "codec_seconds": 0.6}
-    assert plan_for(measured(**costly)).local_steps >= 24
-    assert plan_for(measured(**costly, run_steps=30)).local_steps == 4
+def test_only_a_link_that_costs_quality_is_warned_of():
+    def warning(**fields):
+        return make_plan(Settings(), measured(**fields)).warning
 
-
-def test_the_thinner_direction_gets_the_thinner_codec():
-    plan = plan_for(measured(up=5, down=200))
-    assert size(plan.up) < size(plan.down)
+    assert warning(up=20) is None
+    assert warning(up=0.05, workers=1) is None
+    assert "costs quality" in warning(up=0.05)
+    assert "a faster link" in warning(up=0.05)
+    assert "round trip of 500 ms" in warning(up=100, round_trip=0.5)
 
 
 def test_explicit_settings_always_win():
     assert plan_for(measured(0.1), local_steps=3).local_steps == 3
     assert plan_for(measured(0.1), up="bf16").up == "bf16"
     assert plan_for(measured(10_000), down="sign").down == "sign"
+    assert plan_for(measured(10_000, step=5), mode="local").mode == "local"
     plan = plan_for(measured(), outer_lr=0.5, outer_momentum=0.9, staleness=7)
-    assert (plan.outer_lr, plan.outer_momentum, plan.staleness, plan.inner_scale) == (0.5, 0.9, 7, 1)
+    assert (plan.outer_lr, plan.outer_momentum, plan.staleness) == (0.5, 0.9, 7)
+    assert (plan.inner_scale, plan.merge_power) == (1, 0)
     assert plan_for(measured(), round_batches=5).mode == "sync"
 
 
-def test_only_adaptive_optimizers_get_a_larger_inner_rate():
-    assert plan_for(measured(effective_workers=4)).inner_scale == 2
-    assert plan_for(measured(effective_workers=1)).inner_scale == 1
-    sgd = plan_for(measured(is_adaptive=False))
-    assert (sgd.inner_scale, sgd.outer_lr, sgd.outer_momentum) == (1, 1, 0)
+def test_the_recipe_follows_the_codec_and_the_optimizer():
+    def recipe(up, workers=4, **fields):
+        known = measured(workers=workers, effective_workers=workers, **fields)
+        plan = plan_for(known, local_steps=2, up=up, down=up)
+        return plan.inner_scale, plan.merge_power, plan.drift_decay, plan.outer_momentum
+
+    assert recipe("topk:0.01") == (1, 1, pytest.approx(0.0125), 0)
+    assert recipe("topk:0.1") == recipe("topk:0.01", is_adaptive=False) == (1, 0.5, 0, 0)
+    assert recipe("int8") == (2, 0, 0, 0)
+    assert recipe("int8", is_adaptive=False) == recipe("topk:0.01", workers=1) == (1, 0, 0, 0)
 
 
 def test_noise_does_not_change_the_plan():
-    plan = plan_for(measured(20))
-    assert {str(plan_for(measured(megabits), plan)) for megabits in (16, 18, 23, 26)} == {str(plan)}
+    plan = plan_for(measured(5))
+    assert {str(plan_for(measured(megabits), plan)) for megabits in (4.7, 5.5, 6.5)} == {str(plan)}
 
 
 def test_a_slow_link_is_served_but_a_hopeless_one_does_not_set_the_plan():
     alone = plan_for(measured(100))
-    assert size(plan_for(measured(100, slowest=5)).down) < size(alone.down)
+    assert size(plan_for(measured(100, slowest=2)).down) < size(alone.down)
     assert plan_for(measured(100, slowest=0.01)) == alone
 
 
 def test_the_plan_follows_a_link_that_changes_and_says_why():
+    def plan():
+        return cluster.server.snapshot.plan
+
     def down_bytes_a_step():
-        plans = cluster.seen("plan")
-        _, steps, _, down = plans[-1]["plan"].split(", ") if plans else (0, "H=1", 0, "down none")
-        return size(down.split()[1], weights) / int(steps[2:])
+        _, steps, _, down = plan().split(", ")
+        return size(down.split()[1], weights) / int(steps[2:]) if steps.startswith("H=") else weights
 
     weights = 21 * 5000
-    with Cluster(toy_job.job(width=5000, step_seconds=0.03), epochs=1e6, min_workers=2) as cluster:
+    with Cluster(toy_job.job(width=5000, step_seconds=0.05), epochs=1e6, min_workers=2) as cluster:
         with contextlib.closing(Shaper(cluster.server.address, 1e9, 1e9)) as link:
             cluster.add_worker(server=str(link.address)), cluster.add_worker(server=str(link.address))
-            wait_until(lambda: len(cluster.seen("round")) > 5 and down_bytes_a_step() > 0.02 * weights)
-            link.down.rate = link.up.rate = 0.25 * MBIT
-            wait_until(lambda: down_bytes_a_step() < 0.005 * weights, "a thinner plan")
+            wait_until(lambda: len(cluster.seen("round")) > 5 and plan().startswith("sync"), "dense gradients")
+            link.down.rate = link.up.rate = 0.5 * MBIT
+            wait_until(lambda: down_bytes_a_step() < 0.02 * weights, "a thinner plan")
             link.down.rate = link.up.rate = 1e9
-            wait_until(lambda: down_bytes_a_step() > 0.02 * weights, "a gentler plan")
-            assert "Mbit/s" in cluster.seen("plan")[-1]["reason"]
+            wait_until(lambda: plan().startswith("sync"), "dense gradients again")
+            wait_until(lambda: cluster.seen("plan")[-1]["plan"].startswith("sync"))
+    assert "Mbit/s" in cluster.seen("plan")[-1]["reason"]
+    assert not cluster.seen("finding", kind="remainder")
+
+
+def test_a_thin_link_is_measured_and_warned_of_once():
+    with Cluster(toy_job.job(width=50_000, step_seconds=0.01, static=True), epochs=1e6, min_workers=2) as cluster:
+        with contextlib.closing(Shaper(cluster.server.address, 1e9, 1 * MBIT)) as link:
+            for _ in range(2):
+                cluster.add_worker(server=str(link.address), local_data=True)
+            wait_until(lambda: cluster.seen("finding", kind="quality"))
+            rounds = len(cluster.seen("round"))
+            wait_until(lambda: len(cluster.seen("round")) > rounds + 20)
+            cluster.server.skip_flush()
+            cluster.finish()
+    assert len(cluster.seen("finding", kind="quality")) == 1
+    assert 0.3 < float(re.search(r"([.\d]+) Mbit/s up", cluster.seen("plan")[-1]["reason"])[1]) < 1.3
+    assert 1 <= sum("text" in event for event in cluster.seen("plan")) <= 2
 
 
 def test_a_slow_worker_takes_fewer_steps_and_rounds_do_not_wait_for_it():

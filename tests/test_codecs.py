@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradwire.compression import delta as deltas
 from gradwire.compression import rice, selection
 from gradwire.compression.codec import HEADER, NonFiniteError, Reader, total_size
 from gradwire.compression.feedback import ErrorFeedback
@@ -42,6 +43,13 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=["host", "device"])
+def device_path(request, monkeypatch):
+    """Also without the CPU's shortcuts, which is the code that a GPU runs."""
+    if request.param == "device":
+        monkeypatch.setattr(deltas, "is_on_host", lambda tensor: False)
 
 
 def make(shapes, pattern="normal", scale=1.0, seed=0):
@@ -112,7 +120,7 @@ def test_zeros_and_constants(spec, shapes):
 
 
 @every_codec
-def test_large_payloads_decode_from_any_buffer_and_match_the_estimate(spec):
+def test_large_payloads_decode_from_any_buffer_and_match_the_estimate(spec, device_path):
     vector, codec = make(LARGE), parse_codec(spec)
     payload, delta = codec.encode_with_delta(vector, LARGE)
     assert len(payload) / len(vector) == pytest.approx(codec.bytes_per_weight(LARGE), rel=0.25)
@@ -128,7 +136,7 @@ def test_large_payloads_decode_from_any_buffer_and_match_the_estimate(spec):
 
 @every_codec
 @pytest.mark.parametrize("alpha", [1.0, -1.0, 0.25])
-def test_add_to_is_a_plain_addition(spec, alpha):
+def test_add_to_is_a_plain_addition(spec, alpha, device_path):
     _, delta = parse_codec(spec).encode_with_delta(make(MODEL), MODEL)
     target = make(MODEL, seed=1)
     expected = target.numpy() + np.float32(alpha) * delta.dense().numpy()
@@ -208,12 +216,10 @@ def test_lowrank_finds_the_leading_directions(scale):
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("density", [0.002, 0.05, 0.5])
-def test_selection_takes_the_largest_on_both_paths(pattern, density):
+def test_selection_takes_the_largest_on_both_paths(pattern, density, device_path):
     vector = make(LARGE, pattern)
     count = round(density * len(vector))
-    indices, values = selection.select_largest(vector, count)
-    on_device = selection.select_largest(vector, count, selection.scan_with_torch)
-    assert np.array_equal(indices, on_device[0]) and np.array_equal(values, on_device[1])
+    indices, values = (found.numpy() for found in selection.select_largest(vector, count))
     assert min(0.75 * count, vector.count_nonzero()) <= len(indices) <= 1.25 * count
     assert values.all() and np.array_equal(values, vector[indices]) and (np.diff(indices) > 0).all()
     assert np.abs(np.delete(vector.numpy(), indices)).max() <= np.abs(values).min()
@@ -222,7 +228,7 @@ def test_selection_takes_the_largest_on_both_paths(pattern, density):
 @pytest.mark.parametrize("factor", [0.0, 0.01, 100.0])
 def test_selection_survives_a_misleading_sample(factor):
     vector = make(LARGE)
-    vector[selection._sample_indices(len(vector), 4096)] *= factor
+    vector[selection._sample_indices(len(vector), 4096, vector.device)] *= factor
     vector[:100] = 0
     assert 30_000 <= len(selection.select_largest(vector, 40_000)[0]) <= 50_000
 
@@ -269,17 +275,14 @@ def test_feedback_across_codecs_errors_and_restarts():
     received = torch.zeros_like(vector)
     for spec in ["none", "topk:0.1", "sign", "lowrank"]:
         decode(feedback.encode(parse_codec(spec), vector, MODEL), MODEL).add_to(received)
-        state = feedback.state_dict()
-        assert (state["residual"] is None) == (spec == "none")
     with pytest.raises(NonFiniteError):
         feedback.encode(parse_codec("int8"), vector.index_fill(0, torch.tensor(9), math.nan), MODEL)
-    assert same_bits(feedback.state_dict()["residual"], state["residual"])
-    feedback.reset()
-    assert feedback.state_dict() == {"residual": None}
-    feedback.load_state_dict(state)
     decode(feedback.encode(parse_codec("none"), vector, MODEL), MODEL).add_to(received)
     assert torch.allclose(received, 5 * make(MODEL), atol=1e-5)
-    assert feedback.state_dict() == {"residual": None}
+    assert feedback.take() is None
+    decode(feedback.encode(parse_codec("topk:0.1"), vector, MODEL), MODEL).add_to(received)
+    assert torch.allclose(received + feedback.take(), 6 * make(MODEL), atol=1e-5)
+    assert feedback.take() is None
 
 
 @pytest.mark.parametrize("size", [0, 1, 50_000, BLOCK, 2 * BLOCK + 3])
@@ -325,5 +328,7 @@ def test_cuda_encodes_and_adds_the_same_bits(spec, scale):
     on_cpu = make(LARGE, scale=scale, seed=1)
     on_cuda = on_cpu.cuda()
     decode(payload, LARGE).add_to(on_cpu, -1.0)
+    again = on_cuda.clone()
     delta.add_to(on_cuda, -1.0)
-    assert same_bits(on_cpu, on_cuda.cpu())
+    decode(payload, LARGE, again.device).add_to(again, -1.0)
+    assert same_bits(on_cpu, on_cuda.cpu()) and same_bits(on_cpu, again.cpu())

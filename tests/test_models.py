@@ -13,7 +13,7 @@ import gradwire
 import toy_job
 from gradwire.core.errors import UsageError
 from gradwire.core.settings import Settings
-from gradwire.server.master import Master
+from gradwire.server.model.global_model import GlobalModel
 from gradwire.worker.engine import TorchEngine, slice_batch
 from harness import EXACT, MODES, Cluster, read_model, train
 from reference import assert_equals_one_process, assert_same_weights, fixed_order, train_alone, train_exactly
@@ -66,14 +66,14 @@ def test_batch_norm_on_one_worker_equals_one_process(mode):
 
 @every_mode
 def test_batch_norm_scores_like_one_process_and_its_variance_stays_positive(mode, monkeypatch):
-    variances, step = [], Master.step
+    variances, step = [], GlobalModel.step
 
     def watched(self, *arguments, **keywords):
         result = step(self, *arguments, **keywords)
         variances.append(float(self.buffers[1].min()))
         return result
 
-    monkeypatch.setattr(Master, "step", watched)
+    monkeypatch.setattr(GlobalModel, "step", watched)
     job = make_job(with_batch_norm, 3000, batch_size=20, schedule="linear", val=lambda: toy_job.points(500, 2))
     epochs = 4  # past the steep part of the curve, where the threads' timing decides the score
     outer = {"local_steps": 4, "outer_momentum": 0.5} if mode == "local" else {}

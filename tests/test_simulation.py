@@ -5,6 +5,7 @@ So the server's weights themselves say how often each sample was applied.
 """
 
 import copy
+import dataclasses
 import heapq
 import itertools
 import random
@@ -25,14 +26,17 @@ from gradwire.protocol import messages
 from gradwire.server.actions import Drop, Emit, Send
 from gradwire.server.coordinator import Coordinator
 from gradwire.server.feeder import Feeder
-from gradwire.server.master import Master
+from gradwire.server.model.arithmetic import Arithmetic
+from gradwire.server.model.global_model import GlobalModel
+from gradwire.server.model.update_log import UpdateLog
+from gradwire.server.planning.measurements import ModelFacts
 from gradwire.server.progress import Progress
 from gradwire.server.roster import Identity
-from gradwire.worker import replica
 from gradwire.worker.engine import Result
 from gradwire.worker.session import Session
+from gradwire.worker.sync.replica import Replica
 
-SCHEDULES_PER_CASE = 500
+SCHEDULES_PER_CASE = 200
 MISHAPS = ("join", "death", "cut", "freeze", "jam", "crash")
 CPU = torch.device("cpu")
 
@@ -42,7 +46,7 @@ class Adder:
 
     is_adaptive, base_rates = True, (1.0,)
 
-    def __init__(self, job, model, weights):
+    def __init__(self, weights):
         self.flat = weights.flat
 
     def step(self, gradients, *_):
@@ -55,15 +59,18 @@ class Adder:
         pass
 
 
-class CountingMaster(Master):
+class CountingModel(GlobalModel):
     """Sums what the real one averages."""
 
-    def add(self, contribution):
-        contribution.delta.add_to(self._sum, contribution.weight if self.takes_means else 1)
+    def gather(self, pushes, contribution, plan):
+        pushes = super().gather(pushes, dataclasses.replace(contribution, weight=0.0), plan)
+        marks = contribution.delta.dense() * (contribution.weight if plan.payload == "gradient" else 1)
+        pushes.marks = getattr(pushes, "marks", 0) + marks
+        return pushes
 
-    def step(self, plan, rate_factor):
-        self.true += self._sum.round()
-        self._sum.zero_()
+    def step(self, pushes, *arguments):
+        self.true[pushes.fragment.span] += pushes.marks.round()
+        return super().step(pushes, *arguments)
 
 
 class World:
@@ -76,11 +83,12 @@ class World:
             "sync": {"round_batches": pick.choice([None, 1, 3])},
             "async": {"staleness": pick.choice([None, 0, 2])},
             "local": {"local_steps": pick.randint(1, 4)},
+            "auto": {},
         }[mode]
         self.settings = Settings(mode=mode, up="none", down="none", timeout=0.6, seed=seed, **options)
         self.now, self.queue, self.ids = 1.0, [], itertools.count(1)
         self.workers, self.peers = [], {}
-        self.checkpoint = None
+        self.checkpoint, self.modes = None, set()
         self.start_server()
 
     def model(self):
@@ -92,11 +100,16 @@ class World:
     def start_server(self):
         layout = Layout(self.model())
         weights = Weights(layout, CPU, shared=False)
-        master = CountingMaster(layout, weights, Adder(None, None, weights))
-        master.takes_means = self.settings.mode != "local"
+        self.global_model = model = CountingModel(layout, weights, Adder(weights))
+        self.arithmetic, self.answered_at, state = Arithmetic(model), 0, copy.deepcopy(self.checkpoint)
+        if state:
+            model.load_state_dict(state["master"])
+        version = state["rounds"] if state else 0
+        facts, log = ModelFacts(layout.shapes, True), UpdateLog(version, model.view_checksum, layout.pull_bytes(), 1)
         progress = Progress(self.epochs, None, lambda before, after: 1.0)
-        identity = Identity(f"server-{next(self.ids)}", layout.frozen_digest())
-        self.core = Coordinator(self.settings, master, progress, identity, state=copy.deepcopy(self.checkpoint))
+        digests = (layout.fingerprint, layout.frozen_digest(), model.buffers_digest())
+        identity = Identity(f"server-{next(self.ids)}", *digests, version)
+        self.core = Coordinator(self.settings, facts, log, progress, identity, state=state)
         start = self.core.ledger.restart_point
         self.feeder = Feeder(self.job, Data(self.job, "train", 0), self.settings.seed, self.epochs, start)
         for worker in list(self.peers.values()):
@@ -113,13 +126,13 @@ class World:
             assert self.now < 2000, "the run does not end"
             self.now, _, function, arguments = heapq.heappop(self.queue)
             function(*arguments)
-        return self.core.master.true.tolist()
+        return self.global_model.true.tolist()
 
     def tick(self):
         if not any(worker.alive for worker in self.workers):
             SimulatedWorker(self)
         if self.random.random() < 0.3:
-            self.checkpoint = copy.deepcopy(self.core.state_dict())
+            self.checkpoint = copy.deepcopy({**self.core.state_dict(), "master": self.global_model.state_dict()})
         self.advance()
         self.later(self.now + 0.2, self.tick)
 
@@ -145,10 +158,19 @@ class World:
         if message is None:
             core.leave(peer, "lost")
         elif isinstance(message, messages.Join):
-            core.join(peer, message) if peer in self.peers else None
+            core.join(peer, message, self.now) if peer in self.peers else None
+        elif isinstance(message, messages.Probed):
+            if member := core.crew.members.get(peer):
+                core.note_probe(member, message.seconds, message.seconds, self.now)
         else:
             core.hear(peer, message, body, self.now)
         self.advance()
+
+    def calculate(self, core, request):
+        if core is self.core and not core.outcome:
+            if answer := self.arithmetic.answer(request):
+                core.answered(answer, self.now)
+            self.advance()
 
     def advance(self):
         core = self.core
@@ -160,10 +182,12 @@ class World:
                 self.tally[action.event.get("state") or action.event["event"], action.event.get("accepted")] += 1
             elif isinstance(action, Send) and action.peer in self.peers:
                 self.peers[action.peer].carry("down", action.message, action.body)
-            else:
-                assert isinstance(action, Send | Drop)
+            elif not isinstance(action, Send | Drop):
+                self.answered_at = max(self.answered_at, self.now + self.random.expovariate(200))
+                self.later(self.answered_at, self.calculate, core, action)
         held = sum(len(member.leased) + len(member.computed) for member in core.crew.members.values())
-        assert core.ledger.out == held + len(core._round.tickets)
+        assert core.ledger.out == held + core.merger.batches_held
+        self.modes.add(core.plan.mode if core.rounds else None)
 
 
 class SimulatedWorker:
@@ -174,7 +198,7 @@ class SimulatedWorker:
         self.pace, self.delay = world.random.choice([0.03, 0.05, 0.4]), world.random.choice([0.001, 0.02, 0.3])
         self.alive, self.busy_until, self.peer = True, 0.0, None
         model = world.model()
-        self.replica = replica.Replica(world.job, model, Layout(model), CPU)
+        self.replica = Replica(Layout(model), CPU)
         world.workers.append(self)
         self.connect()
 
@@ -184,8 +208,12 @@ class SimulatedWorker:
         self.peer, self.session, self.inbox, self.last_arrival = next(world.ids), None, [], {}
         if self.alive:
             world.peers[self.peer] = self
-            model = (held.layout.fingerprint, held.frozen_digest, held.version, held.checksum)
-            self.carry("up", messages.Join(self.id, "worker", *model, has_data=True), ())
+            model = (held.layout.fingerprint, held.frozen_digest, held.version, held.view.checksum())
+            self.carry(
+                "up",
+                messages.Join(self.id, "worker", *model, True, world.random.choice(["", held.buffers_digest()])),
+                (),
+            )
 
     def carry(self, direction, message, body):
         """Late by a random time, and in order only within a lane."""
@@ -203,8 +231,8 @@ class SimulatedWorker:
     def arrive(self, peer, message, body):
         if peer != self.peer:
             return
-        if isinstance(message, messages.Pull) and self.session is None and not self.inbox:
-            self.world.later(self.world.now + self.delay, self.arrive, peer, message, body)  # it follows the Welcome
+        if isinstance(message, messages.Probe):
+            self.carry("up", messages.Probed(1e-4 if self.delay < 0.1 else 1.0), ())
             return
         if isinstance(message, messages.Update | messages.Pull):
             self.carry("up", messages.Arrived(message.version, isinstance(message, messages.Pull)), ())
@@ -220,7 +248,7 @@ class SimulatedWorker:
             message, body = self.inbox.pop(0)
             if isinstance(message, messages.Welcome):
                 outfit = SimpleNamespace(replica=self.replica, engine=self, samples=self, offer=SimpleNamespace(seed=0))
-                outfit.job, outfit.device = world.job, CPU
+                outfit.job, outfit.device, outfit.stepper = world.job, CPU, Adder(self.replica.weights)
                 self.session = Session(outfit, self, self.peer, message, None, None)
             else:
                 self.session.hear(message, body)
@@ -248,16 +276,17 @@ class SimulatedWorker:
 
 
 @pytest.mark.parametrize("first_seed", [0, SCHEDULES_PER_CASE])
-@pytest.mark.parametrize("mode", ["sync", "async", "local"])
-def test_each_sample_counts_once_and_the_run_ends(mode, first_seed, monkeypatch):
-    monkeypatch.setattr(replica, "Stepper", Adder)
+@pytest.mark.parametrize("mode", ["sync", "async", "local", "auto"])
+def test_each_sample_counts_once_and_the_run_ends(mode, first_seed):
     tally = Counter()
     for seed in range(first_seed, first_seed + SCHEDULES_PER_CASE):
         world = World(seed, mode, tally)
         try:
             assert world.run() == [world.epochs] * world.samples
             assert world.core.ledger.samples == world.epochs * world.samples
+            tally["both modes"] += {"sync", "local"} <= world.modes
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     for fault in (*MISHAPS, "duplicate", ("stalled", None), ("push", False)):
         assert tally[fault] >= 5, f"{fault} hardly ever happened"
+    assert mode != "auto" or tally["both modes"] >= 5

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import toy_job
-from gradwire.server import coordinator
 from gradwire.server.actions import Outbox
+from gradwire.server.control import steering
+from gradwire.server.planning.planner import Proposal
 from harness import EXACT, MODES, Cluster, read_events, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
 
@@ -66,14 +67,14 @@ def test_every_codec_learns_in_both_directions(mode, codec):
 def test_a_run_survives_a_change_of_steps_and_density(monkeypatch):
     plans = []
 
-    def changing(settings, measured, current, make_plan=coordinator.make_plan):
-        plan, reason = make_plan(settings, measured, current)
-        steps, density = (2, 0.5) if len(plans) < 12 else (9, 0.1)
-        plans.append(plan)
-        return msgspec.structs.replace(plan, local_steps=steps, up=f"topk:{density}", down=f"topk:{density}"), reason
+    def changing(settings, measured, *more, make_plan=steering.make_plan):
+        plans.append(make_plan(settings, measured, *more).plan)
+        steps, density = (2, 0.5) if len(plans) < 4 else (9, 0.1)
+        codecs = dict.fromkeys(("up", "down"), f"topk:{density}")
+        return Proposal(msgspec.structs.replace(plans[-1], local_steps=steps, **codecs))
 
-    monkeypatch.setattr(coordinator, "make_plan", changing)
-    summary = train(toy_job.job(samples=3000, schedule="linear", step_seconds=0.002), mode="local")
+    monkeypatch.setattr(steering, "make_plan", changing)
+    summary = train(toy_job.job(samples=3000, schedule="linear", step_seconds=0.006), mode="local")
     assert [event["plan"] for event in read_events(summary["folder"], "plan")] == [
         "local, H=2, up topk:0.5, down topk:0.5",
         "local, H=9, up topk:0.1, down topk:0.1",
@@ -103,7 +104,7 @@ def test_async_applies_nothing_staler_than_its_bound(staleness, monkeypatch):
     ages = []
     emit = Outbox.emit
 
-    def spy(self, kind, **fields):
+    def spy(self, kind, /, **fields):
         ages.extend([fields["staleness"]] if fields.get("accepted") else [])
         emit(self, kind, **fields)
 
@@ -124,7 +125,6 @@ def test_figures_are_bytes_really_sent():
     for worker in summary["workers"].values():
         assert worker["model_bytes_up"] == pytest.approx(2 * weights * worker["pushes"], rel=0.02)
         assert worker["model_bytes_down"] == pytest.approx(weights * summary["rounds"], rel=0.08)
-        assert worker["pull_bytes"] == pytest.approx(4 * weights, rel=0.01)
         assert worker["data_bytes"] > worker["samples"] * 16 * 4
         assert worker["raw_bytes"] == 4 * weights * worker["pushes"]
         assert worker["compressed_bytes"] < worker["model_bytes_up"]

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.job import Job
-from gradwire.core.loss import prepare, score
+from gradwire.core.loss import Score, checked_weight, prepare, score
+from gradwire.core.model import transfer
 from gradwire.core.seeding import seed_everything
 from gradwire.core.settings import Settings
 from gradwire.core.tree import map_leaves, map_tensors
-from gradwire.core.weights import total_norm
+from gradwire.core.weights import total_norm, unread_norm
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,15 @@ class Result:
     norm: float
     forward_seconds: float = 0.0
     backward_seconds: float = 0.0
+
+
+@dataclass
+class Unread:
+    """A batch that is queued on the device."""
+
+    gradients: list[Tensor | None]
+    norm: Tensor  # not finite if the batch must not count
+    read: Callable[[], Result]  # waits for the device, and raises as `compute` does; the result has no gradients
 
 
 class Engine(Protocol):
@@ -90,6 +100,44 @@ class TorchEngine:
                 raise FloatingPointError("the gradient is not finite")
             self._loss_scale, self._steps_at_scale = self._loss_scale / 2, 0
 
+    def start(self, batch: Any, samples: int, seed: int) -> Unread | None:
+        """Queue a batch and wait for nothing. None where it takes `compute`, which can try again."""
+        if not transfer.runs_ahead(self._device) or self._is_scaled or self._micro_batch < samples:
+            return None
+        seed_everything(seed, self._device)
+        try:
+            began = transfer.Moment(self._device)
+            scored = self._forward(batch, samples)
+            halfway = transfer.Moment(self._device)
+            scored.loss.backward()
+            gradients = [_scaled(parameter.grad, 1) for parameter in self._parameters]
+            norm = unread_norm([gradient for gradient in gradients if gradient is not None])
+        except (RuntimeError, MemoryError):  # `compute` tells a lack of memory or of a gradient from a fault
+            return None
+        finally:
+            for parameter in self._parameters:
+                parameter.grad = None
+        ended, names = transfer.Moment(self._device), list(scored.metrics)
+        read_numbers = transfer.read_numbers([scored.loss, scored.weight, norm, *scored.metrics.values()])
+
+        def read() -> Result:
+            loss, weight, size, *metrics = read_numbers()
+            if not checked_weight(weight):
+                return Result(0.0, 0.0, {}, [], 0.0)
+            if not math.isfinite(loss) or not math.isfinite(size):
+                raise FloatingPointError("the gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}")
+            seconds = began.seconds_until(halfway), halfway.seconds_until(ended)
+            return Result(loss, weight, dict(zip(names, metrics, strict=True)), [], size, *seconds)
+
+        counts = scored.loss.isfinite() & (scored.weight > 0)
+        return Unread(gradients, torch.where(counts.reshape(()), norm, math.nan), read)
+
+    def _forward(self, batch: Any, samples: int) -> Score:
+        batch = map_tensors(batch, torch.clone)  # the job may change it in place, and a second try needs it intact
+        prepared = prepare(self._job, batch, self._device, training=True)
+        with torch.enable_grad(), torch.autocast(self._device.type, self._autocast, self._autocast is not None):
+            return score(self._job, self._model, prepared, samples)
+
     def _attempt(self, batch: Any, samples: int) -> Result:
         loss = weight = forward_seconds = 0.0
         began = time.perf_counter()
@@ -98,23 +146,19 @@ class TorchEngine:
         parts = math.ceil(samples / self._micro_batch)
         # Even parts, since BatchNorm cannot take a last one of a single sample.
         for start, stop in itertools.pairwise(samples * index // parts for index in range(parts + 1)):
-            size = stop - start
             part = batch if parts == 1 else slice_batch(batch, samples, start, stop)
-            part = map_tensors(part, torch.clone)  # the job may change it in place, and a second try needs it intact
             forward_seconds -= time.perf_counter()
-            prepared = prepare(self._job, part, self._device, training=True)
-            with torch.enable_grad(), torch.autocast(self._device.type, self._autocast, self._autocast is not None):
-                scored = score(self._job, self._model, prepared, size)
-            part_loss = scored.loss.item()  # it waits for the device, so the times below are true
+            scored = self._forward(part, stop - start)
+            part_loss, part_weight, part_metrics = scored.read()  # it waits for the device, so the times are true
             forward_seconds += time.perf_counter()
-            if not scored.weight:
+            if not part_weight:
                 continue
-            unit = unit or scored.weight
-            scored.loss.backward(torch.full_like(scored.loss, self._loss_scale * scored.weight / unit))
-            weight += scored.weight
-            loss += part_loss * scored.weight
-            for name, value in scored.metrics.items():
-                metrics[name] += value * scored.weight
+            unit = unit or part_weight
+            scored.loss.backward(torch.full_like(scored.loss, self._loss_scale * part_weight / unit))
+            weight += part_weight
+            loss += part_loss * part_weight
+            for name, value in part_metrics.items():
+                metrics[name] += value * part_weight
         if unit is None:
             return Result(0.0, 0.0, {}, [None] * len(self._parameters), 0.0)
         gradients = [_scaled(parameter.grad, unit / weight / self._loss_scale) for parameter in self._parameters]

@@ -25,7 +25,7 @@ from gradwire.protocol.batches import decode_batch, encode_batch
 from gradwire.protocol.messages import Offer
 from gradwire.worker.engine import Engine, Result, TorchEngine, slice_batch
 from gradwire.worker.ranks import LEADER, Ranks
-from gradwire.worker.replica import Replica
+from gradwire.worker.sync.replica import Replica
 
 log = logging.getLogger(__name__)
 

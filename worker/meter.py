@@ -14,7 +14,7 @@ from gradwire.protocol.stream import Traffic
 class Meter:
     def __init__(self, traffic: Traffic) -> None:
         self.totals: dict[str, float] = defaultdict(float)
-        self._traffic = traffic
+        self.traffic = traffic
         self._taken: dict[str, dict[str, float]] = defaultdict(dict)
 
     @contextlib.contextmanager
@@ -27,7 +27,7 @@ class Meter:
 
     def take(self, reader: str) -> Figures:
         """What has happened since this reader last asked."""
-        totals = {**self.totals, "sent_bytes": sum(self._traffic.sent), "received_bytes": sum(self._traffic.received)}
+        totals = {**self.totals, "sent_bytes": sum(self.traffic.sent), "received_bytes": sum(self.traffic.received)}
         before, self._taken[reader] = self._taken[reader], totals
         amounts = {name: total - before.get(name, 0) for name, total in totals.items()}
-        return Figures(**amounts, receive_rate=self._traffic.receive_rate or 0.0)
+        return Figures(**amounts)

@@ -15,25 +15,32 @@ from gradwire.core.job_file import JobSource
 from gradwire.core.layout import Layout, first_difference
 from gradwire.core.settings import Settings
 from gradwire.core.text import printable
-from gradwire.core.weights import build_model
+from gradwire.core.tree import flatten
+from gradwire.core.weights import Stepper, build_model
 from gradwire.protocol.messages import Offer
 from gradwire.worker.engine import Engine, TorchEngine
-from gradwire.worker.replica import Replica
 from gradwire.worker.samples import SampleCache, Samples
+from gradwire.worker.sync.replica import Replica
 
 EngineMaker = Callable[[Job, nn.Module, Replica, torch.device, Settings, Offer], Engine]
 _THERE = "on the server"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outfit:
     offer: Offer
     job: Job
     model: nn.Module
     device: torch.device
     replica: Replica
+    stepper: Stepper
     engine: Engine
     samples: Samples
+
+    def repair_optimizer(self) -> None:
+        """Start its state afresh if that is no longer finite."""
+        if not all(tensor.isfinite().all() for tensor in flatten(self.stepper.state_dict())[1]):
+            self.stepper = Stepper(self.job, self.model, self.replica.weights)
 
 
 def make_torch_engine(
@@ -58,12 +65,12 @@ def build_outfit(
         raise UsageError(f"this worker's model differs from the server's: {printable(difference)}{also}")
     if is_other_file and not settings.ignore_job_hash:
         raise UsageError(f"{file_problem}; copy it again, or join with --ignore-job-hash")
-    replica = Replica(job, model, layout, device)
+    replica = Replica(layout, device)
+    stepper = Stepper(job, model, replica.weights)
     own_copy = _verified_copy(job, offer) if settings.local_data else None
     samples = Samples(SampleCache(settings.cache, offer.data.length or 0), own_copy, offer.seed)
-    return Outfit(
-        offer, job, model, device, replica, make_engine(job, model, replica, device, settings, offer), samples
-    )
+    engine = make_engine(job, model, replica, device, settings, offer)
+    return Outfit(offer, job, model, device, replica, stepper, engine, samples)
 
 
 def _verified_copy(job: Job, offer: Offer) -> Data:

@@ -18,7 +18,7 @@ from gradwire.core.job_file import describe_exception
 from gradwire.core.loss import prepare
 from gradwire.core.records import MAX_METRICS, Figures, Memory, weighted_metrics
 from gradwire.core.tree import map_tensors
-from gradwire.protocol.messages import MAX_NORMS, Report
+from gradwire.protocol.messages import MAX_NORMS, Burst, Report
 from gradwire.worker.engine import Result
 from gradwire.worker.outfit import Outfit
 
@@ -60,28 +60,46 @@ class Probe:
 
     @property
     def is_full(self) -> bool:
-        return len(self._norms) >= MAX_NORMS
+        return len(self._norms) >= MAX_NORMS - 1  # a turn may add two
+
+    @property
+    def wants_a_look(self) -> bool:
+        """Whether the next batch should be computed so that `observe` can see it."""
+        return self._is_sample_due or self._is_score_due
+
+    @property
+    def _is_sample_due(self) -> bool:
+        return self._routine.is_due and not self._gradients
+
+    @property
+    def _is_score_due(self) -> bool:
+        return self._can_score and self._outfit.job.metrics is not None and self._scoring.is_due
+
+    def note_norm(self, result: Result) -> bool:
+        """Whether it is suspicious."""
+        norm, usual = min(result.norm, 1e30), self._usual_norm
+        self._norms.append(norm)
+        self._usual_norm += (0.1 if usual else 1.0) * (norm - usual)
+        is_high = usual > 0 and norm > _SUSPICIOUSLY_HIGH * max(usual, self._sampled_norm)
+        return is_high or norm < _SUSPICIOUSLY_LOW * usual
 
     def observe(self, result: Result, batch: Any, epoch: int) -> None:
         """Before the step, which clips the gradients and fits the weights to this very batch."""
         if not result.weight:
             return
-        norm, usual = min(result.norm, 1e30), self._usual_norm
-        self._norms.append(norm)
-        self._usual_norm += (0.1 if usual else 1.0) * (norm - usual)
-        is_high = usual > 0 and norm > _SUSPICIOUSLY_HIGH * max(usual, self._sampled_norm)
-        if (is_high or norm < _SUSPICIOUSLY_LOW * usual) and self._alarm.is_due:  # so that the parameter can be named
+        if self.note_norm(result) and self._alarm.is_due:  # so that the parameter can be named
             with self._alarm.spending(0.0):
                 self._sample(result)
-        elif self._routine.is_due and not self._gradients:
+        elif self._is_sample_due:
             with self._routine.spending(_LEAST_GAP_SECONDS):
                 self._sample(result)
-        if self._can_score and self._outfit.job.metrics and self._scoring.is_due:
+        if self._is_score_due:
             with self._scoring.spending(0.0):
                 self._score(batch, result.weight, epoch)
 
-    def report(self, figures: Figures) -> Report:
-        report = Report(figures, _memory(self._outfit.device), self._norms, self._gradients, self._metrics, self._epoch)
+    def report(self, figures: Figures, bursts: list[Burst]) -> Report:
+        memory = _memory(self._outfit.device)
+        report = Report(figures, memory, self._norms, self._gradients, self._metrics, self._epoch, bursts)
         self._norms, self._gradients, self._metrics, self._sampled_norm = [], b"", {}, 0.0
         return report
 

@@ -14,6 +14,7 @@ from gradwire.core.address import Address
 from gradwire.core.devices import pick_device
 from gradwire.core.errors import GradwireError, PeerError, RunFailedError, UsageError
 from gradwire.core.job_file import JobSource, open_job
+from gradwire.core.records import Transfer
 from gradwire.core.settings import Settings
 from gradwire.core.text import format_duration, printable
 from gradwire.protocol import limits, messages
@@ -51,14 +52,20 @@ class Worker:
         self._id = secrets.token_hex(8)
         self._outfit: Outfit | None = None
         self._session: Session | None = None
+        self._leaving: Session | None = None
         self._peer: int | None = None
         self._alone_since = self._next_notice = 0.0
         self._bad_messages = 0
         self._is_stopping = False
 
     def stop(self) -> None:
-        """Push what there is and leave. Safe from any thread and from a signal handler."""
+        """Push what there is, the remainder too, and leave. Safe from any thread and from a signal handler."""
         self._is_stopping = True
+
+    def transfers(self) -> list[Transfer]:
+        """A pull or a last upload that is under way. Safe from any thread."""
+        session = self._leaving or self._session
+        return session.transfers() if session else []
 
     def run(self) -> None:
         with contextlib.closing(Dialer(self._address, self._settings.timeout, self._token)) as link:
@@ -88,7 +95,7 @@ class Worker:
     def _handle(self, event: object) -> None:
         match event:
             case Received() if event.peer == self._peer:
-                self._on_message(event.peer, event.message, event.body)
+                self._on_message(event)
             case Opened():
                 self._peer = event.peer
                 self._link.send(event.peer, messages.Knock())
@@ -97,35 +104,39 @@ class Worker:
                     log.warning("lost the server at %s: %s", self._address, event.reason)
                     self._begin_waiting()
                 self._link.obstacle = event.reason
-                self._session = self._peer = None
+                self._session = self._peer = self._link.prepare = None
             case Broken():
                 raise event.error
 
-    def _on_message(self, peer: int, message: messages.Message, body: memoryview) -> None:
+    def _on_message(self, received: Received) -> None:
+        peer, message = received.peer, received.message
         match message:
             case messages.Offer() if self._session is None:
                 self._apply_to_join(peer, message)
             case messages.Welcome() if self._outfit:
                 log.info("joined the server at %s as %s, on %s", self._address, printable(message.name), self._device)
                 self._session = Session(self._outfit, self._link, peer, message, self._codec, self._on_batch)
+                self._link.prepare = self._session.prepare
             case messages.Refusal():
                 raise GradwireError(f"the server refused this worker: {printable(message.reason, keep_lines=True)}")
             case messages.End():
                 self._on_end(message)
             case _ if self._session:
-                self._session.hear(message, body)
+                self._session.hear(message, received.body, received.prepared)
 
     def _apply_to_join(self, peer: int, offer: messages.Offer) -> None:
         if self._outfit is None or self._outfit.offer != offer:
-            self._outfit = None  # frees the last run's model first
+            self._outfit = self._link.prepare = None  # frees the last run's model first
             if self._source.path and offer.job_digest not in ("", self._source.digest):
                 self._source = open_job(self._source.path)  # it may have been brought up to date since
             self._outfit = build_outfit(self._source, offer, self._settings, self._device, self._make_engine)
         replica = self._outfit.replica
         largest = limits.payload_limit(max(replica.layout.pull_bytes(with_frozen=True), limits.MAX_BATCH_BYTES))
         self._link.raise_limit(peer, largest)
-        model = (replica.layout.fingerprint, replica.frozen_digest, replica.version, replica.checksum)
-        self._link.send(peer, messages.Join(self._id, self.name, *model, self._outfit.samples.has_own_copy))
+        model = (replica.layout.fingerprint, replica.frozen_digest, replica.version, replica.view.checksum())
+        first_buffers = replica.buffers_digest() if replica.version is None else ""
+        own = (self._outfit.samples.has_own_copy, first_buffers, self._codec.spec if self._codec else None)
+        self._link.send(peer, messages.Join(self._id, self.name, *model, *own))
 
     def _on_end(self, end: messages.End) -> None:
         reason = printable(end.reason, keep_lines=True)
@@ -144,14 +155,25 @@ class Worker:
         self._session = None
         if session is None or peer is None:
             return
-        if with_push:
-            session.push()
-        session.report()
-        self._link.send(peer, messages.Goodbye())
-        deadline = time.monotonic() + _GOODBYE_SECONDS
-        while self._peer == peer and time.monotonic() < deadline:
+        self._leaving = session
+        try:
+            if with_push:
+                session.flush()
+            session.report()
+            self._link.send(peer, messages.Goodbye())
+            self._wait_to_be_dropped(peer, session)
+        finally:
+            self._leaving = None
+
+    def _wait_to_be_dropped(self, peer: int, session: Session) -> None:
+        """The server does that once it has read all that came before the goodbye."""
+        patience = max(_GOODBYE_SECONDS, self._settings.timeout if session.flushed_bytes else 0.0)
+        progress, moved_at = session.transfers(), time.monotonic()
+        while self._peer == peer and time.monotonic() - moved_at < patience:
             if isinstance(event := self._link.next_event(_IDLE_SECONDS), Closed):
                 self._handle(event)
+            if (latest := session.transfers()) != progress:
+                progress, moved_at = latest, time.monotonic()
 
     def _distrust(self, error: PeerError) -> None:
         self._bad_messages += 1

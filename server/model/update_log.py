@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
 
-from gradwire.server.master import Publication
+from gradwire.server.model.requests import Publication
 
 _MAX_BYTES = 2**26
 _MIN_BYTES = 2**17
 _MAX_ENTRIES = 1024
+_MAX_NEEDED_PULLS = 3  # what is kept for a worker that is behind, in pulls
+_MAX_NEEDED_ENTRIES = 2**16
 
 
 @dataclass(frozen=True)
@@ -28,22 +31,34 @@ class Entry:
 class UpdateLog:
     """A version is the number of the round after which it was published."""
 
-    def __init__(self, version: int, checksum: int, pull_bytes: int) -> None:
+    def __init__(self, version: int, checksum: int, pull_bytes: int, fragments: int) -> None:
         self.version = version
         self.checksum = checksum
-        self.latest_size = 0
+        self.first_version = version
+        self._latest_sizes: deque[int] = deque(maxlen=fragments)
         self._budget = min(_MAX_BYTES, 3 * pull_bytes + _MIN_BYTES)  # nobody replays much more than a pull costs
+        self._needed_budget = _MAX_NEEDED_PULLS * pull_bytes + _MIN_BYTES
         self._by_base: dict[int, Entry] = {}
         self._bytes = 0
 
-    def append(self, version: int, publication: Publication, included: dict[int, int]) -> None:
+    @property
+    def round_bytes(self) -> int:
+        """Of the latest update of each fragment."""
+        return sum(self._latest_sizes)
+
+    def append(self, version: int, publication: Publication, included: dict[int, int], oldest_needed: int) -> None:
         entry = Entry(self.version, self.checksum, version, publication, included, self._bytes)
         self._by_base[entry.base] = entry
-        self.version, self.checksum, self.latest_size = version, publication.checksum, entry.size
+        self.version, self.checksum = version, publication.checksum
+        if publication.fragment is None:
+            self._latest_sizes.clear()
+        self._latest_sizes.append(entry.size)
         self._bytes += entry.size
         while len(self._by_base) > 1:
             oldest = next(iter(self._by_base.values()))
-            if self._bytes - oldest.bytes_before <= self._budget and len(self._by_base) <= _MAX_ENTRIES:
+            is_needed = oldest.base >= oldest_needed
+            budget, entries = (self._needed_budget, _MAX_NEEDED_ENTRIES) if is_needed else (self._budget, _MAX_ENTRIES)
+            if self._bytes - oldest.bytes_before <= budget and len(self._by_base) <= entries:
                 break
             del self._by_base[oldest.base]
 

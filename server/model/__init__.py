@@ -1,0 +1,1 @@
+"""The true weights and the view: checking pushes, merging them and encoding updates."""

@@ -1,0 +1,87 @@
+"""Carries out the coordinator's requests on the global model, on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from gradwire.core.errors import PeerError
+from gradwire.protocol.limits import INBOX_BYTES
+from gradwire.server.model import requests
+from gradwire.server.model.checking import AbsurdPushError, Checker
+from gradwire.server.model.global_model import GlobalModel, Pushes
+
+
+class Arithmetic:
+    def __init__(self, model: GlobalModel) -> None:
+        self._model = model
+        self._checker = Checker(model.layout, model.fragments, model.true.device)
+        self._rounds: dict[int, Pushes] = {}
+        self._seconds = 0.0
+
+    def answer(self, request: requests.Request) -> requests.Answer | None:
+        model, began = self._model, time.perf_counter()
+        match request:
+            case requests.AddPush():
+                added = self._add(request)
+                self._seconds += time.perf_counter() - began
+                return added
+            case requests.CloseRound():
+                pushes = self._rounds.pop(request.round, None)  # none, if all were refused
+                publication = model.step(pushes, request.plan, request.rate_factor, request.codec) if pushes else None
+                seconds, self._seconds = self._seconds + time.perf_counter() - began, 0.0
+                return requests.RoundClosed(publication, request.rate_factor * model.stepper.base_rates[0], seconds)
+            case requests.Publish():
+                return model.publish(model.fragments.whole, request.codec)
+            case requests.CopyView():
+                return model.copy_view()
+            case requests.DiscardRound():
+                self._rounds.pop(request.round, None)
+                return None
+
+    def _add(self, request: requests.AddPush) -> requests.PushAdded:
+        try:
+            contribution = self._checker.open(request)
+        except PeerError as error:
+            return requests.PushAdded(str(error), isinstance(error, AbsurdPushError))
+        self._rounds[request.round] = self._model.gather(self._rounds.get(request.round), contribution, request.plan)
+        return requests.PushAdded()
+
+
+class ModelThread:
+    """The only thread that touches the global model while a run serves. `post` gets each result, or the first error."""
+
+    def __init__(self, model: GlobalModel, post: Callable[[object], None]) -> None:
+        self._arithmetic, self._post = Arithmetic(model), post
+        self._thread = ThreadPoolExecutor(1, "gradwire-model")
+        self._room = threading.Condition()
+        self._waiting_bytes = 0
+        self._has_failed = False
+
+    def request(self, request: requests.Request) -> None:
+        """Waits while too many pushes do, which in turn makes the link hold back further uploads."""
+        size = len(request.body) if isinstance(request, requests.AddPush) else 0
+        with self._room:
+            self._room.wait_for(lambda: not size or self._waiting_bytes < INBOX_BYTES)
+            self._waiting_bytes += size
+        self._thread.submit(self._run, lambda: self._arithmetic.answer(request), size)
+
+    def call(self, task: Callable[[], object]) -> None:
+        """Its result is posted in order with the answers, so it has seen just the rounds answered before it."""
+        self._thread.submit(self._run, task, 0)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _run(self, task: Callable[[], object], size: int) -> None:
+        try:
+            if not self._has_failed and (result := task()) is not None:
+                self._post(result)
+        except Exception as error:
+            self._has_failed = True
+            self._post(error)
+        with self._room:
+            self._waiting_bytes -= size
+            self._room.notify()

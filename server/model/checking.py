@@ -1,0 +1,68 @@
+"""Checks that a push passes before any of it touches the weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradwire.compression.delta import Delta
+from gradwire.compression.registry import decode
+from gradwire.core.errors import PeerError
+from gradwire.core.layout import Layout
+from gradwire.core.model.fragments import Fragment, Fragments
+from gradwire.server.model.requests import AddPush
+
+_OVERFLOW_NORM = 1e15  # optimizers square their input, and fp32 ends near 1e38
+_ABSURD_FACTOR = 1000.0
+_FINAL_FACTOR = 100.0  # on top, since a final push holds what a whole run left out
+_MAX_WEIGHT = 1e12
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A decoded push."""
+
+    fragment: Fragment
+    delta: Delta
+    payload: memoryview
+    weight: float
+    samples: int
+    untouched: frozenset[int]
+    buffers: dict[int, Tensor]
+
+
+class AbsurdPushError(PeerError):
+    pass
+
+
+class Checker:
+    def __init__(self, layout: Layout, fragments: Fragments, device: torch.device) -> None:
+        self._layout, self._fragments, self._device = layout, fragments, device
+        self._norms: dict[int | None, deque[float]] = defaultdict(lambda: deque(maxlen=64))  # by fragment
+
+    def open(self, request: AddPush) -> Contribution:
+        """The decoded push, or PeerError."""
+        push, body = request.push, request.body
+        if push.weight > _MAX_WEIGHT or push.payload_bytes > len(body):
+            raise PeerError("its weight or size is impossible")
+        if any(index >= len(self._layout.trained) for index in push.untouched):
+            raise PeerError("it names a tensor that the model does not have")
+        fragment, payload = self._fragments.named(push.fragment), body[: push.payload_bytes]
+        delta = decode(payload, fragment.shapes, self._device)
+        buffers = self._layout.read_buffers(push.buffers, body[push.payload_bytes :])
+        for index, value in buffers.items():
+            if value.is_floating_point() and not value.float().isfinite().all():
+                raise PeerError(f"its {self._layout.buffers[index].name} is not finite")
+        norm, recent = delta.norm(), self._norms[push.fragment]
+        if norm > _OVERFLOW_NORM:
+            raise PeerError(f"its norm of {norm:.3g} would overflow")
+        # Judged against the largest of the run's recent pushes, since honest norms spike too.
+        factor = _ABSURD_FACTOR * (_FINAL_FACTOR if push.is_final else 1)
+        if not request.is_believed and len(recent) >= 2 and 0 < factor * max(recent) < norm:
+            raise AbsurdPushError(f"its norm of {norm:.3g} is absurd for this run")
+        if not push.is_final:
+            recent.append(norm)
+        return Contribution(fragment, delta, payload, push.weight, request.samples, frozenset(push.untouched), buffers)

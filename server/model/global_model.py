@@ -1,0 +1,187 @@
+"""The true weights, the view that every worker knows, and the steps that move them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.compression.codec import NonFiniteError
+from gradwire.compression.delta import Delta, SparseDelta
+from gradwire.compression.registry import parse_codec
+from gradwire.core.errors import GradwireError
+from gradwire.core.job_file import user_code
+from gradwire.core.layout import Layout
+from gradwire.core.model.checksum import Checksum, checksum_value
+from gradwire.core.model.fragments import Fragment, Fragments
+from gradwire.core.model.weighted_sum import effective_count
+from gradwire.core.plan import Plan
+from gradwire.core.tensors import digest, digests, raw_bytes
+from gradwire.core.weights import Stepper, Weights
+from gradwire.server.model.checking import Contribution
+from gradwire.server.model.merging import Merge, Zeros
+from gradwire.server.model.requests import Publication, ViewCopy
+
+DIVERGED = "training diverged: the weights are no longer finite; lower the learning rate"
+_ECHO_SLACK = 1.25  # a push may be this much larger than the update that it would save encoding
+
+
+@dataclass
+class Pushes:
+    """What one round has gathered."""
+
+    fragment: Fragment
+    merge: Merge
+    untouched: frozenset[int] = frozenset()
+    only: Contribution | None = None  # while there is one, and it counts
+    count: int = 0
+    buffer_sums: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+
+
+class GlobalModel:
+    def __init__(self, layout: Layout, weights: Weights, stepper: Stepper) -> None:
+        self.layout, self.fragments = layout, Fragments(layout.shapes)
+        self.stepper = stepper
+        self.true = weights.flat
+        self.view = self.true.clone()
+        self.buffers = [buffer.detach().to("cpu", copy=True) for buffer in layout.tensors(layout.buffers)]
+        self._published_buffers = list(self.buffers)  # buffers are replaced, never changed in place
+        self._frozen = [tensor.detach() for tensor in layout.tensors(layout.frozen)]
+        self._momentum: Tensor | None = None
+        self._zeros = Zeros(self.true.device)
+        self._difference = self.true.new_empty(0)
+        self._checksum = Checksum(self.view)
+        self.view_checksum = checksum_value(self._checksum.refresh())
+        self._lagging: set[int | None] = set()  # the fragments in which the view may differ from the true weights
+
+    def gather(self, pushes: Pushes | None, contribution: Contribution, plan: Plan) -> Pushes:
+        fragment = contribution.fragment
+        pushes = pushes or Pushes(fragment, Merge(fragment.size, plan.merge_power, self._zeros))
+        pushes.only = contribution if contribution.weight and not pushes.count else None
+        pushes.count += 1
+        if contribution.weight:
+            untouched = contribution.untouched
+            pushes.untouched = pushes.untouched & untouched if pushes.merge.weights else untouched
+            pushes.merge.add(contribution.delta, contribution.weight)
+        for index, value in contribution.buffers.items():
+            total, samples = pushes.buffer_sums.get(index, (None, 0))
+            if value.is_floating_point():
+                weighted = value.double() * contribution.samples
+                total = weighted if total is None else total + weighted
+                pushes.buffer_sums[index] = (total, samples + contribution.samples)
+            elif contribution.samples > samples:  # counters and flags have no mean: the busiest worker's stands
+                pushes.buffer_sums[index] = (value, contribution.samples)
+        return pushes
+
+    def step(self, pushes: Pushes, plan: Plan, rate_factor: float, codec: str | None) -> Publication | None:
+        """With a codec, also publish."""
+        fragment, echo = pushes.fragment, self._echo_of(pushes, codec)
+        if pushes.merge.weights:
+            is_gradient = fragment is self.fragments.whole
+            self._step_on_gradient(pushes, rate_factor) if is_gradient else self._step_on_change(pushes, plan)
+        pushes.merge.release()
+        for index, (total, samples) in pushes.buffer_sums.items():
+            mean = total / samples if total.is_floating_point() else total
+            self.buffers[index] = mean.to(self.buffers[index].dtype)
+        if echo:
+            return self._move_view(fragment, bytes(echo.payload), echo.delta, is_echo=True)
+        self._lagging.add(fragment.index)
+        return self.publish(fragment, codec) if codec else None
+
+    def publish(self, fragment: Fragment, codec: str) -> Publication:
+        """Move the view towards the true weights. What the codec drops stays in their difference for later."""
+        if len(self._difference) < fragment.size:
+            self._difference = self.true.new_empty(fragment.size)
+        span = fragment.span
+        difference = torch.sub(self.true[span], self.view[span], out=self._difference[: fragment.size])
+        try:
+            payload, delta = parse_codec(codec).encode_with_delta(difference, fragment.shapes)
+        except NonFiniteError:
+            raise GradwireError(DIVERGED) from None
+        return self._move_view(fragment, payload, delta)
+
+    def is_finite(self) -> bool:
+        return all(math.isfinite(extreme) for extreme in self.true.aminmax())
+
+    def buffers_digest(self) -> str:
+        return digest(self._published_buffers)
+
+    def copy_view(self) -> ViewCopy:
+        changing = [*self.layout.split(self.view.to("cpu", copy=True)), *self._published_buffers]
+        hashes = b"".join(digests(changing) + self._frozen_digests)
+        return ViewCopy(self.view_checksum, hashes, [raw_bytes(tensor) for tensor in changing + self._frozen])
+
+    def drop_lag(self) -> None:
+        """For a last checkpoint. A resumed run then starts its workers on the true weights."""
+        self.view.copy_(self.true)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Live tensors: copy them before the next step."""
+        return {
+            "true": self.true,
+            "view": self.view,
+            "buffers": list(self.buffers),
+            "momentum": self._momentum,
+            "optimizer": self.stepper.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.true.copy_(state["true"])
+        self.view.copy_(state["view"])
+        self.view_checksum = checksum_value(self._checksum.refresh())
+        self.buffers, self._published_buffers = list(state["buffers"]), list(state["buffers"])
+        self._momentum = None if state["momentum"] is None else state["momentum"].to(self.true.device)
+        self.stepper.load_state_dict(state["optimizer"])
+        self._lagging = set() if torch.equal(self.true, self.view) else {None}
+
+    @functools.cached_property
+    def _frozen_digests(self) -> list[bytes]:
+        return digests(self._frozen)
+
+    def _echo_of(self, pushes: Pushes, codec: str | None) -> Contribution | None:
+        """A lone push that is all that the view lacks serves as the update, which spares both ends a codec."""
+        only, fragment = pushes.only, pushes.fragment
+        if not only or not codec or fragment.index is None or self._lagging & {None, fragment.index}:
+            return None
+        allowed = _ECHO_SLACK * parse_codec(codec).bytes_per_weight(fragment.shapes) * fragment.size
+        return only if len(only.payload) <= allowed + 64 and not self._noisy_spans(pushes) else None
+
+    def _noisy_spans(self, pushes: Pushes) -> list[slice]:
+        """A dense codec leaves noise in tensors that no worker has trained."""
+        if pushes.only and isinstance(pushes.only.delta, SparseDelta):
+            return []
+        return self.layout.spans_within(pushes.untouched, pushes.fragment.span)
+
+    def _move_view(self, fragment: Fragment, payload: bytes, delta: Delta, is_echo: bool = False) -> Publication:
+        delta.add_to(self.view[fragment.span])
+        self.view_checksum = checksum_value(self._checksum.refresh(fragment.span))
+        changed = [index for index, buffer in enumerate(self.buffers) if buffer is not self._published_buffers[index]]
+        self._published_buffers = list(self.buffers)
+        buffer_bytes = b"".join(raw_bytes(self.buffers[index]) for index in changed)
+        return Publication(fragment.index, payload, changed, buffer_bytes, self.view_checksum, is_echo)
+
+    def _step_on_gradient(self, pushes: Pushes, rate_factor: float) -> None:
+        means = self.layout.split(pushes.merge.as_vector())
+        gradients = [None if index in pushes.untouched else mean for index, mean in enumerate(means)]
+        with user_code("the optimizer's step", GradwireError):
+            self.stepper.step(gradients, rate_factor)
+
+    def _step_on_change(self, pushes: Pushes, plan: Plan) -> None:
+        """Nesterov momentum, where the user asks for it, fades out as one worker comes to carry the round alone."""
+        true = self.true[pushes.fragment.span]
+        fading = min(1.0, 2 * (effective_count(pushes.merge.weights) - 1))
+        rate, momentum = 1 + (plan.outer_lr - 1) * fading, plan.outer_momentum * fading
+        kept = [(span, true[span].clone()) for span in self._noisy_spans(pushes)]
+        if momentum > 1e-6:
+            self._momentum = torch.zeros_like(self.true) if self._momentum is None else self._momentum
+            change = pushes.merge.as_vector()
+            velocity = self._momentum[pushes.fragment.span].mul_(momentum).add_(change)
+            true.add_(change, alpha=rate).add_(velocity, alpha=rate * momentum)
+        else:
+            pushes.merge.add_to(true, rate)
+        for span, values in kept:
+            true[span] = values

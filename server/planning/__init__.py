@@ -1,0 +1,1 @@
+"""Measurements in, a plan and its reason out."""

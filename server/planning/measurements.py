@@ -1,0 +1,52 @@
+"""What the planner is told."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from gradwire.compression.codec import Codec, total_size
+from gradwire.core.model.fragments import Shapes, fragment_count
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFacts:
+    shapes: Shapes
+    is_adaptive: bool  # its optimizer
+    pull_bytes: int = 0
+
+    @functools.cached_property
+    def size(self) -> int:
+        return total_size(self.shapes)
+
+    @property
+    def fragments(self) -> int:
+        return fragment_count(self.size)
+
+
+@dataclass(frozen=True)
+class Route:
+    """One worker's share of the links between it and the server, in bytes a second."""
+
+    up_rate: float
+    down_rate: float
+    round_trip: float = 0.0
+    spare: float = 1.0  # the part of `down_rate` that batches leave to updates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    model: ModelFacts
+    workers: int = 1
+    effective_workers: float = 1.0
+    step_seconds: float | None = None  # of the fastest worker
+    straggling: float = 0.0  # seconds by which the slowest worker's step exceeds the usual one
+    pushes_per_slowest_step: float = 1.0
+    worker_slowness: float = 1.0  # of the codecs, against the estimates in costs.py
+    server_slowness: float = 1.0
+    run_steps: float = math.inf  # for each worker, over the whole run
+    cacheable_bytes: int = 0  # of a batch, where workers keep samples for later epochs
+    own_codecs: tuple[Codec, ...] = ()  # that workers insist on
+    slowest: Route | None = None
+    typical: Route | None = None

@@ -1,0 +1,41 @@
+"""How local steps are scaled and merged, so that together they move the model about as dense training would."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from gradwire.compression.registry import parse_codec
+from gradwire.server.planning.measurements import Measurements
+from gradwire.server.planning.tuning import Choice
+
+_MAX_INNER_SCALE = 3.0  # eight workers are the most that it has been measured with
+_THIN_RATE, _AMPLE_RATE = 0.005, 0.05  # the share of its weights that a worker sends for each step
+_DECAY_PER_RATE = 2.5
+
+
+class Recipe(NamedTuple):
+    inner_scale: float = 1.0
+    merge_power: float = 0.0
+    drift_decay: float = 0.0
+
+
+def recipe_for(choice: Choice, measured: Measurements) -> Recipe:
+    """Adam divides by the size of its own noisy gradient, which is sqrt(N) times that of N workers' mean gradient.
+
+    So the plain mean of their steps is that much too short, where under SGD it is right. Dense pushes make up for it
+    with a higher rate. Sparse ones cannot, since workers then drift apart. There, a weight that one worker sent
+    counts N ** merge_power times as much as in the plain mean. What a thin codec holds back makes up to twice the
+    dense step worthwhile, and more overshoots.
+    """
+    workers, is_adaptive = measured.effective_workers, measured.model.is_adaptive
+    density = parse_codec(choice.up).density
+    if measured.workers == 1:
+        return Recipe()
+    if density == 1:
+        return Recipe(inner_scale=min(_MAX_INNER_SCALE, round(math.sqrt(workers), 1)) if is_adaptive else 1.0)
+    rate = density / choice.steps
+    thinness = min(1.0, max(0.0, math.log(_AMPLE_RATE / rate) / math.log(_AMPLE_RATE / _THIN_RATE)))
+    power = 0.5 * is_adaptive + thinness / math.log2(max(2.0, workers))
+    decay = _DECAY_PER_RATE * min(rate, _THIN_RATE) * thinness**2 if is_adaptive else 0.0  # it slows SGD down
+    return Recipe(merge_power=min(1.0, round(power, 1)), drift_decay=decay)

@@ -1,0 +1,157 @@
+"""Training on one leased batch. On a GPU its figures are read a step late, so that the GPU never waits for us."""
+
+from __future__ import annotations
+
+import logging
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from gradwire.core.errors import PeerError
+from gradwire.core.model.transfer import Moment
+from gradwire.core.plan import Plan
+from gradwire.core.seeding import derive_seed
+from gradwire.protocol import limits
+from gradwire.protocol.messages import Lease
+from gradwire.worker.engine import Result, TorchEngine, Unread
+from gradwire.worker.outfit import Outfit
+from gradwire.worker.probe import Probe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Done:
+    lease: Lease
+    result: Result
+    seconds: float
+    optimizer_seconds: float
+    kept: bool  # its samples are now in the cache
+
+
+@dataclass(frozen=True)
+class Fault:
+    lease: Lease
+    reason: str
+    spoiled: bool  # the work since the last push cannot be trusted either
+
+
+@dataclass(frozen=True)
+class _Queued:
+    lease: Lease
+    unread: Unread
+    began: Moment
+    ended: Moment
+    host_seconds: float
+    kept: bool
+
+
+class Steps:
+    def __init__(self, outfit: Outfit, probe: Probe) -> None:
+        self._outfit, self._replica, self._probe = outfit, outfit.replica, probe
+        self._queued: _Queued | None = None
+        self._weight_per_sample = 0.0  # of the last batch that was read
+        self._needs_a_look = True
+
+    def take(self, lease: Lease, body: memoryview, plan: Plan, has_unpushed: bool) -> list[Done | Fault]:
+        """The batches whose figures are known by now, in their order."""
+        began = time.perf_counter()
+        outcomes: list[Done | Fault] = []
+        batch = None
+        try:
+            batch, kept = self._outfit.samples.batch(lease, body)
+            if plan.payload == "change" and (queued := self._queue(lease, batch, plan, kept, began)):
+                outcomes, self._queued = self.read_queued(), queued
+                return outcomes
+            outcomes = self.read_queued()
+            began = time.perf_counter() if outcomes else began
+            result = self._compute(lease, batch)
+        except PeerError:
+            raise
+        except Exception as error:
+            # Its own steps may be to blame for what is not finite.
+            spoiled = isinstance(error, FloatingPointError) and has_unpushed and plan.payload == "change"
+            return [*outcomes, self._fault(lease, error, batch, spoiled or isinstance(error, _StepError))]
+        seconds = time.perf_counter() - began
+        self._probe.observe(result, batch, lease.epoch)
+        began = time.perf_counter()  # the probe's time is no part of the worker's pace
+        try:
+            self._absorb(result, plan, lease.rate_factor * plan.inner_scale)
+        except Exception:
+            return [*outcomes, Fault(lease, _last_traceback(), spoiled=True)]
+        stepping = time.perf_counter() - began
+        self._weight_per_sample, self._needs_a_look = result.weight / max(1, lease.samples), not result.weight
+        return [*outcomes, Done(lease, result, seconds + stepping, stepping, kept)]
+
+    def read_queued(self) -> list[Done | Fault]:
+        queued, self._queued = self._queued, None
+        if queued is None:
+            return []
+        try:
+            result = queued.unread.read()
+        except Exception as error:
+            self._needs_a_look = True
+            return [self._fault(queued.lease, error, None, spoiled=True)]  # its forward pass may be in the buffers
+        self._needs_a_look |= bool(result.weight) and self._probe.note_norm(result)
+        self._weight_per_sample = result.weight / max(1, queued.lease.samples) or self._weight_per_sample
+        on_device = queued.began.seconds_until(queued.ended)
+        stepping = max(0.0, on_device - result.forward_seconds - result.backward_seconds)
+        return [Done(queued.lease, result, max(queued.host_seconds, on_device), stepping, queued.kept)]
+
+    def forget(self) -> None:
+        self._queued = None
+
+    def _queue(self, lease: Lease, batch: Any, plan: Plan, kept: bool, since: float) -> _Queued | None:
+        outfit = self._outfit
+        if self._needs_a_look or self._probe.wants_a_look or not isinstance(outfit.engine, TorchEngine):
+            return None
+        began = Moment(outfit.device)
+        if (unread := outfit.engine.start(batch, lease.samples, self._seed(lease))) is None:
+            return None
+        try:
+            self._replica.layout.check_buffers()
+            self._replica.before_step(unread.gradients, plan.drift_decay)
+            outfit.stepper.step_unread(unread.gradients, lease.rate_factor * plan.inner_scale, unread.norm)
+        except Exception as error:
+            raise _StepError("the optimizer's step failed") from error
+        self._replica.stepped(self._weight_per_sample * lease.samples, _present(unread.gradients))
+        unread.gradients = []  # or they would stay in the GPU's memory through the next backward pass
+        return _Queued(lease, unread, began, Moment(outfit.device), time.perf_counter() - since, kept)
+
+    def _compute(self, lease: Lease, batch: Any) -> Result:
+        return self._outfit.engine.compute(batch, lease.samples, self._seed(lease))
+
+    def _absorb(self, result: Result, plan: Plan, factor: float) -> None:
+        if not result.weight:
+            return
+        self._replica.layout.check_buffers()
+        if plan.payload == "gradient":
+            self._replica.accumulate(result.gradients, result.weight)
+            return
+        self._replica.before_step(result.gradients, plan.drift_decay)
+        self._outfit.stepper.step(result.gradients, factor, result.norm)
+        self._replica.stepped(result.weight, _present(result.gradients))
+
+    def _seed(self, lease: Lease) -> int:
+        return derive_seed(self._outfit.offer.seed, "compute", lease.epoch, lease.index)
+
+    def _fault(self, lease: Lease, error: Exception, batch: Any, spoiled: bool) -> Fault:
+        log.warning("batch %d of epoch %d failed: %s: %s", lease.index, lease.epoch, type(error).__name__, error)
+        reason, can_trace = _last_traceback(), batch is not None and isinstance(error, FloatingPointError)
+        if can_trace and (name := self._probe.find_non_finite(lambda: self._compute(lease, batch))):
+            reason = f"{reason.rstrip()}; first not finite in {name[:200]}\n"
+        self._replica.buffers.restore()
+        return Fault(lease, reason, spoiled)
+
+
+class _StepError(Exception):
+    pass
+
+
+def _present(gradients: list[Any]) -> list[int]:
+    return [index for index, gradient in enumerate(gradients) if gradient is not None]
+
+
+def _last_traceback() -> str:
+    return traceback.format_exc().encode(errors="replace").decode()[-limits.MAX_TEXT_LENGTH // 2 :]

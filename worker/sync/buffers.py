@@ -1,0 +1,66 @@
+"""A worker's buffers, such as BatchNorm's statistics, which travel as absolute values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradwire.core.layout import Layout
+from gradwire.core.model.transfer import to_device, to_host
+from gradwire.core.tensors import raw_bytes, same_bits
+
+Changed = tuple[list[int], bytes]
+
+
+class Buffers:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.view = [buffer.detach().clone() for buffer in layout.tensors(layout.buffers)]
+        self._shared = list(self.view)  # each as it was when the server last saw or set it
+        self._newer: set[int] = set()
+
+    def snapshot(self) -> Callable[[], Changed]:
+        """The function gives those that have changed since the last snapshot. Only it waits for the device."""
+        before, owned = self._shared, self._layout.tensors(self._layout.buffers)
+        self._shared = [
+            old if own.is_cpu and same_bits(own, old) else own.detach().clone()
+            for own, old in zip(owned, before, strict=True)
+        ]
+        pairs = list(zip(self._shared, before, strict=True))
+
+        def changed() -> Changed:
+            indices = [index for index, (new, old) in enumerate(pairs) if new is not old and not same_bits(new, old)]
+            return indices, b"".join(raw_bytes(to_host(pairs[index][0])) for index in indices)
+
+        return changed
+
+    def update_view(self, values: dict[int, Tensor]) -> None:
+        for index, value in values.items():
+            self.view[index] = to_device(value, self.view[index].device)
+        self._newer.update(values)
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Take the server's values and keep the progress made since the push, without leaving the range of the two."""
+        indices, layout = sorted(self._newer), self._layout
+        for index, own in zip(indices, layout.tensors(layout.buffers[i] for i in indices), strict=True):
+            own.copy_(_merged(own, self._shared[index], self.view[index]))
+            self._shared[index] = self.view[index]
+        self._newer = set()
+
+    def restart(self) -> None:
+        self._shared, self._newer = list(self.view), set()
+        self.restore()
+
+    def restore(self) -> None:
+        """A forward pass that failed may have left NaN in running statistics."""
+        self._layout.reset_buffers(self._shared)
+
+
+def _merged(own: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    if not own.is_floating_point():
+        return torch.where((own == old).all(), new, own)
+    moved = (new + (own - old)).clamp(torch.minimum(own, new), torch.maximum(own, new))  # so a variance stays positive
+    return torch.where(own == old, new, moved)

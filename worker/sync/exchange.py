@@ -1,0 +1,172 @@
+"""One admission's traffic for a replica: when each fragment is pushed, and updates in their order."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+from gradwire.compression.codec import Codec
+from gradwire.compression.registry import parse_codec
+from gradwire.core.errors import PeerError, UsageError
+from gradwire.core.model.fragments import Fragment
+from gradwire.core.tensors import Buffer
+from gradwire.protocol import messages
+from gradwire.worker.meter import Meter
+from gradwire.worker.sync.replica import Decoded, Encoded, Replica
+
+_FINAL_CODECS = ("none", "fp16", "int8")
+_FINAL_SHARE = 0.05  # of all that was pushed before
+_FREE_FINAL_BYTES = 2**18
+
+
+class Sender(Protocol):
+    def __call__(self, message: messages.Message, body: tuple[Buffer, ...] = ..., /) -> None: ...
+
+
+class Exchange:
+    def __init__(self, replica: Replica, incarnation: str, codec: Codec | None, send: Sender, meter: Meter) -> None:
+        self.orders: messages.Orders | None = None
+        self.term: int | None = None  # None while the worker waits to be restarted
+        self.unnamed: list[int] = []  # batches that the next push names
+        self._replica, self._incarnation, self._own_codec = replica, incarnation, codec
+        self._send, self._meter = send, meter
+        self._push_id = 0
+        self._base = 0  # the version on which the first unpushed gradient was computed
+        self._turn = 0  # the fragment that is pushed next
+        self._steps = 0  # since the last fragment's push
+        self._steps_since = [0] * len(replica.fragments.parts)
+        self._pushed_at: float | None = None
+        self._decoding_places = threading.Semaphore(2 * len(replica.fragments.parts))
+        self._waiting: deque[tuple[messages.Message, memoryview, Future[Decoded] | None]] = deque()
+
+    # Steps and pushes
+
+    def count_step(self) -> None:
+        self._base = self._base if self._steps else self._replica.version or 0
+        self._steps += 1
+        self._steps_since = [steps + 1 for steps in self._steps_since]
+
+    @property
+    def is_due(self) -> bool:
+        """Fragments take turns, spread evenly over the steps of a round."""
+        assert self.orders
+        share = 1.0 if self._sends_gradients else (self._turn + 1) / len(self._steps_since)
+        return self._steps >= max(1, math.ceil(share * self.orders.steps)) and self.is_clear
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the next fragment's last push has been answered."""
+        return not self._replica.is_in_flight(self._next_fragment)
+
+    @property
+    def is_too_far_ahead(self) -> bool:
+        assert self.orders
+        return not self.is_clear and self._steps_since[self._turn] >= self.orders.ahead
+
+    def push(self) -> None:
+        self._push(self._next_fragment, self._codec)
+        self._steps_since[self._turn] = 0
+        self._turn = 0 if self._sends_gradients else (self._turn + 1) % len(self._steps_since)
+        self._steps = self._steps if self._turn else 0
+
+    def flush(self) -> None:
+        """Push all that the server lacks, and return once that is queued on the link."""
+        replica = self._replica
+        if self.orders and self.term is not None:
+            if self.unnamed and (self._sends_gradients or not replica.has_remainder):
+                self.push()
+            if replica.has_remainder:
+                codec = self._final_codec()
+                for fragment in replica.fragments.parts if replica.has_own_steps else [replica.fragments.whole]:
+                    self._push(fragment, codec, is_final=True)
+            replica.check_pushes(wait=True)
+            self._send(messages.Flushed(self.term))
+        self.drop_work()
+
+    def drop_work(self) -> None:
+        self.term, self.unnamed, self._pushed_at = None, [], None
+        self._turn, self._steps, self._steps_since = 0, 0, [0] * len(self._steps_since)
+
+    @property
+    def _sends_gradients(self) -> bool:
+        return self.orders is not None and self.orders.plan.payload == "gradient"
+
+    @property
+    def _next_fragment(self) -> Fragment:
+        fragments = self._replica.fragments
+        return fragments.whole if self._sends_gradients else fragments.parts[self._turn]
+
+    @property
+    def _codec(self) -> Codec:
+        assert self.orders
+        try:
+            return self._own_codec or parse_codec(self.orders.plan.up)
+        except UsageError as error:
+            raise PeerError(str(error)[:200]) from None
+
+    def _final_codec(self) -> Codec:
+        """The finest that adds little to the run's traffic. What even `int8` leaves is under 1% of the remainder."""
+        size = self._replica.layout.size
+        usual = self._codec.bytes_per_weight() if self._codec.is_fine else 0.0
+        allowed = max(usual, _FREE_FINAL_BYTES / size, _FINAL_SHARE * self._meter.totals["compressed_bytes"] / size)
+        codecs = [parse_codec(name) for name in _FINAL_CODECS]
+        return next((codec for codec in codecs if codec.bytes_per_weight() <= allowed), codecs[-1])
+
+    def _push(self, fragment: Fragment, codec: Codec, is_final: bool = False) -> None:
+        self._push_id += 1
+        base = self._base if self._sends_gradients and not is_final else self._replica.version or 0
+        head = (self._incarnation, self.term or 0, self._push_id, base, self.unnamed)
+        link, totals = self._send, self._meter.totals
+
+        def send(encoded: Encoded) -> None:
+            sizes = (encoded.weight, encoded.untouched, len(encoded.payload), encoded.buffers)
+            link(messages.Push(*head, *sizes, fragment.index, is_final), (encoded.payload, encoded.buffer_bytes))
+            totals["encode_seconds"] += encoded.seconds
+            totals["raw_bytes"] += 4 * fragment.size + len(encoded.buffer_bytes)
+            totals["compressed_bytes"] += len(encoded.payload) + len(encoded.buffer_bytes)
+
+        self._replica.push(self._push_id, fragment, codec, send, is_final)
+        self.unnamed, self._pushed_at = [], self._pushed_at or time.monotonic()
+
+    # Updates
+
+    def prepare(self, message: messages.Message, body: memoryview, wake: Callable[[], None]) -> Future[Decoded] | None:
+        """Start decoding an update, from any thread. Decoded values are ten times their payload, so only a few wait."""
+        if not isinstance(message, messages.Update) or not self._decoding_places.acquire(blocking=False):
+            return None
+        if decoding := self._replica.start_decoding(message, body):
+            decoding.add_done_callback(lambda _: wake())
+        else:
+            self._decoding_places.release()
+        return decoding
+
+    def queue(self, message: messages.Message, body: memoryview, decoding: Future[Decoded] | None) -> None:
+        self._waiting.append((message, body, decoding))
+
+    def next_message(self) -> tuple[messages.Message, memoryview] | None:
+        """Commits the updates that are decoded, and hands over any other message once all before it are."""
+        while self._waiting:
+            message, body, decoding = self._waiting[0]
+            if decoding and not decoding.done():
+                break
+            self._waiting.popleft()
+            if decoding:
+                self._decoding_places.release()
+            if not isinstance(message, messages.Update):
+                return message, body
+            if message.base == self._replica.version:
+                self._commit(message, body, decoding.result() if decoding else None)
+        return None
+
+    def _commit(self, update: messages.Update, body: memoryview, decoded: Decoded | None) -> None:
+        with self._meter.timing("decode_seconds"):
+            self._replica.commit(update, body, decoded)
+        self._meter.totals["decode_seconds"] += decoded.seconds if decoded else 0.0
+        if self._pushed_at and update.included:
+            self._meter.totals["network_seconds"] += time.monotonic() - self._pushed_at
+            self._pushed_at = None

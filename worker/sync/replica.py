@@ -1,0 +1,277 @@
+"""A worker's copy of the model: its own weights, the view, and the pushes between them.
+
+Whoever trains calls `before_step` and `stepped` around each optimizer step, or `accumulate` in place of one.
+`push` takes a snapshot and encodes it in the background. `commit` applies an update, between two steps.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradwire.compression.codec import Codec
+from gradwire.compression.delta import Delta
+from gradwire.compression.registry import decode
+from gradwire.core.errors import PeerError
+from gradwire.core.layout import Layout, read_tensors
+from gradwire.core.model import transfer
+from gradwire.core.model.fragments import Fragment, Fragments
+from gradwire.core.tensors import DIGEST_BYTES, digest, digests
+from gradwire.core.weights import Weights
+from gradwire.protocol.messages import Pull, Update
+from gradwire.worker.sync.background import Background
+from gradwire.worker.sync.buffers import Buffers, Changed
+from gradwire.worker.sync.gradients import GradientSum
+from gradwire.worker.sync.view import View
+
+_DECAY_AT_ONCE = 0.1  # so that its passes are made only every so many steps
+_WEIGHTS_FOR_THREADS = 1 << 21  # on the CPU; below this, handing over costs about as much as the work
+
+
+@dataclass(frozen=True)
+class Encoded:
+    payload: bytes
+    weight: float
+    untouched: list[int]
+    buffers: list[int]
+    buffer_bytes: bytes
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Decoded:
+    delta: Delta
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    id: int
+    fragment: Fragment
+    sent: Future[Delta | None]
+
+
+class Replica:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.fragments = layout, Fragments(layout.shapes)
+        self.weights = Weights(layout, device, shared=True)
+        self.buffers = Buffers(layout)
+        self.version: int | None = None
+        self.frozen_digest = layout.frozen_digest()
+        self._device = device = self.weights.flat.device
+        is_large = device.type == "cpu" and layout.size >= _WEIGHTS_FOR_THREADS
+        self._coding = Background("codecs", is_large or transfer.runs_ahead(device))
+        self.view = View(self.weights.flat, Background("passes", is_large))
+        self._stream = transfer.SideStream(device)
+        self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
+        self._snapshots: list[Future[Tensor]] = []
+        self._gradients: GradientSum | None = None
+        self._in_flight: list[_InFlight] = []
+        self._touched: set[int] = set()
+        self._unpushed = dict.fromkeys((None, *range(len(self.fragments.parts))), 0.0)  # weight, by fragment
+        self._last_weight = self._decay_due = 0.0
+        self.has_own_steps = False
+
+    # Training
+
+    def before_step(self, gradients: Sequence[Tensor | None], drift_decay: float) -> None:
+        """Workers that hold much back drift apart, and then each corrects the same error. So they are drawn together.
+
+        A weight with no gradient, such as a rare token's, keeps its remainder: nothing would teach it that again.
+        """
+        self._await_snapshots()
+        self._decay_due += drift_decay
+        if self._decay_due < _DECAY_AT_ONCE:
+            return
+        share, self._decay_due = self._decay_due, 0.0
+        pieces = (self.layout.split(flat) for flat in (self.weights.flat, self.view.flat))
+        for own, shared, gradient in zip(*pieces, gradients, strict=True):
+            if gradient is not None:
+                own.lerp_(shared, gradient.to_dense().sign().abs_().nan_to_num_().mul_(share))
+
+    def _await_snapshots(self) -> None:
+        """A forward and backward pass may overlap a snapshot, and a change of the weights may not."""
+        while self._snapshots:
+            self._snapshots.pop().result()
+
+    def stepped(self, weight: float, touched: Iterable[int]) -> None:
+        self.weights.copy_to_model()
+        self.has_own_steps, self._gradients, self._last_weight = True, None, weight
+        self._touched.update(touched)
+        for index in range(len(self.fragments.parts)):
+            self._unpushed[index] += weight
+
+    def accumulate(self, gradients: Sequence[Tensor | None], weight: float) -> None:
+        if not self._unpushed[None]:
+            self._touched = set() if self._gradients is None or not self._gradients.has_remainder else self._touched
+        self._gradient_sum().add(gradients, weight)
+        self._touched.update(index for index, gradient in enumerate(gradients) if gradient is not None)
+        self._unpushed[None] += weight
+        self._last_weight = weight
+
+    # Pushes
+
+    @property
+    def has_remainder(self) -> bool:
+        return self.has_own_steps or (self._gradients is not None and self._gradients.has_remainder)
+
+    def is_in_flight(self, fragment: Fragment) -> bool:
+        return any(push.fragment is fragment for push in self._in_flight)
+
+    def push(
+        self, push_id: int, fragment: Fragment, codec: Codec, send: Callable[[Encoded], None], is_final: bool = False
+    ) -> None:
+        """The whole model pushes its gradient, and a part its change. `send` may be called on another thread.
+
+        Nothing that is not finite is sent: this or a later `check_pushes` raises NonFiniteError.
+        """
+        began, weight = time.perf_counter(), self._unpushed[fragment.index]
+        weight, self._unpushed[fragment.index] = weight or (self._last_weight if is_final else 0.0), 0.0
+        untouched = [index for index in range(len(self.layout.shapes)) if index not in self._touched]
+        changed = self.buffers.snapshot() if fragment.stop == self.layout.size else _no_buffers
+
+        def finish(payload: bytes, since: float) -> None:
+            send(Encoded(payload, weight, untouched, *changed(), time.perf_counter() - since))
+
+        sent: Future[Delta | None] = Future()
+        if fragment is self.fragments.whole:
+            finish(self._gradient_sum().encode(codec, is_final), began)
+            sent.set_result(None)
+        else:
+            sent = self._push_change(fragment, codec, bool(weight), finish)
+        self._in_flight.append(_InFlight(push_id, fragment, sent))
+
+    def check_pushes(self, wait: bool = False) -> None:
+        """With `wait`, every push has been sent on returning."""
+        for push in self._in_flight:
+            if wait or push.sent.done():
+                push.sent.result()
+
+    def _push_change(
+        self, fragment: Fragment, codec: Codec, counts: bool, finish: Callable[[bytes, float], None]
+    ) -> Future[Delta | None]:
+        """What the codec drops stays in the worker's own weights, so it needs no residual."""
+        room = self._rooms.pop() if self._rooms else self._new_room()
+        earlier = [push.sent for push in self._in_flight if push.fragment is fragment]
+        snapshot = self.view.subtract_from(self.weights.flat, fragment, room)
+        self._snapshots.append(snapshot)
+        taken = transfer.Moment(self._device)
+
+        def encode() -> Delta:
+            change = snapshot.result()
+            with self._stream.after(taken):
+                began = time.perf_counter()
+                for on_its_way in filter(None, map(Future.result, earlier)):
+                    on_its_way.add_to(change, -1.0)
+                payload, sent = codec.encode_with_delta(change if counts else change.zero_(), fragment.shapes)
+                finish(payload, began)
+            self._stream.hand_over(sent.tensors)
+            self._rooms.append(room)
+            return sent
+
+        return self._coding.submit(encode)
+
+    def _new_room(self) -> Tensor:
+        return self.weights.flat.new_empty(max(part.size for part in self.fragments.parts))
+
+    def _gradient_sum(self) -> GradientSum:
+        self._gradients = self._gradients or GradientSum(self.layout, self._device)
+        return self._gradients
+
+    # Updates
+
+    def start_decoding(self, update: Update, body: memoryview) -> Future[Decoded] | None:
+        """Safe from any thread. None where `commit` does as well by itself."""
+        if update.is_echo or not self._coding.has_thread:
+            return None
+
+        def decode_aside() -> Decoded:
+            with self._stream.after():
+                decoded = self._decode(update, body)
+            self._stream.hand_over(decoded.delta.tensors)
+            return decoded
+
+        return self._coding.submit(decode_aside)
+
+    def commit(self, update: Update, body: memoryview, decoded: Decoded | None = None) -> None:
+        """`view.agrees` tells later whether the view then has the server's checksum."""
+        fragment = self.fragments.named(update.fragment)
+        buffers = self.layout.read_buffers(update.buffers, body[update.payload_bytes :])
+        settled = [push for push in self._in_flight if push.fragment is fragment and push.id <= update.included]
+        self._in_flight = [push for push in self._in_flight if push not in settled]
+        sent = [delta for push in settled if (delta := push.sent.result())]
+        if update.is_echo and sent and settled[-1].id == update.included:
+            delta, terms = sent.pop(), []  # its own weights hold that change already
+        else:
+            delta = (decoded or self._decode(update, body)).delta
+            terms = [(delta, 1.0)]
+        self.view.add(delta, fragment, update.checksum)
+        if terms := terms + [(taken_back, -1.0) for taken_back in sent]:
+            self._await_snapshots()
+            for term, sign in terms:
+                term.add_to(self.weights.flat[fragment.span], sign)
+            self.weights.copy_to_model()
+        self.buffers.update_view(buffers)
+        if not any(push.fragment.stop == self.layout.size for push in self._in_flight):
+            self.buffers.merge()
+        self.version = update.version
+
+    def _decode(self, update: Update, body: memoryview) -> Decoded:
+        if update.payload_bytes > len(body):
+            raise PeerError("an update is shorter than it says")
+        began, shapes = time.perf_counter(), self.fragments.named(update.fragment).shapes
+        return Decoded(decode(body[: update.payload_bytes], shapes, self._device), time.perf_counter() - began)
+
+    # Starting over
+
+    def restart(self) -> None:
+        """Back to the view."""
+        wait([push.sent for push in self._in_flight])
+        self._await_snapshots()
+        self.weights.flat.copy_(self.view.flat)
+        self.weights.copy_to_model()
+        self.buffers.restart()
+        self._gradients, self._in_flight, self._touched, self.has_own_steps = None, [], set(), False
+        self._unpushed = dict.fromkeys(self._unpushed, 0.0)
+
+    def buffers_digest(self) -> str:
+        return digest(self.buffers.view)
+
+    def differing(self, contents: memoryview) -> list[int]:
+        """The tensors to pull, given a digest of each."""
+        held = self._pulled_tensors()
+        if len(contents) != DIGEST_BYTES * len(held):
+            raise PeerError("a pull's contents do not fit the model's tensors")
+        return [i for i, own in enumerate(digests(held)) if own != contents[i * DIGEST_BYTES : (i + 1) * DIGEST_BYTES]]
+
+    @torch.no_grad()
+    def load(self, pull: Pull, body: memoryview) -> bool:
+        """Whether the view now has the server's checksum."""
+        layout = self.layout
+        if any(index >= len(layout.pulled) for index in pull.tensors):
+            raise PeerError("a pull names a tensor that the model does not have")
+        if len(body) != sum(layout.pulled[index].nbytes for index in pull.tensors):
+            raise PeerError("a pull's size does not fit the model's tensors")
+        held = self._pulled_tensors()
+        for index in pull.tensors:  # one by one, since together they may fill the memory
+            entry = layout.pulled[index]
+            held[index].copy_(read_tensors([entry], body[: entry.nbytes])[0])
+            body = body[entry.nbytes :]
+        if any(layout.pulled[index].kind == "frozen" for index in pull.tensors):
+            self.frozen_digest = layout.frozen_digest()
+        self.restart()
+        self.version = pull.version if self.view.checksum() == pull.checksum else None
+        return self.version is not None
+
+    def _pulled_tensors(self) -> list[Tensor]:
+        return [*self.layout.split(self.view.flat), *self.buffers.view, *self.layout.tensors(self.layout.frozen)]
+
+
+def _no_buffers() -> Changed:
+    return [], b""
