@@ -85,7 +85,16 @@ def describe_run(folder: Path) -> dict[str, Any]:
     events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     workers = summary["workers"].values()
     kinds = ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes", "control_bytes")
-    totalled = (*kinds, "compute_seconds", "encode_seconds", "decode_seconds", "waiting_seconds", "pushes_refused")
+    totalled = (
+        *kinds,
+        "compute_seconds",
+        "optimizer_seconds",
+        "backward_seconds",
+        "encode_seconds",
+        "decode_seconds",
+        "waiting_seconds",
+        "pushes_refused",
+    )
     totals = {name: sum(worker[name] for worker in workers) for name in totalled}
     scores = summary["validation"] and {"loss": summary["validation"]["loss"], **summary["validation"]["metrics"]}
     steps = [event["seconds"] for event in events if event["event"] == "loss"]

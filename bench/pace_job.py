@@ -25,7 +25,7 @@ class Accelerator(torch.autograd.Function):
         return None, None, *context.gradients
 
 
-def job(weights: int = 25_000_000, step_seconds: float = 0.15, batches: int = 100) -> gradwire.Job:
+def job(weights: int = 25_000_000, step_seconds: float = 0.15, batches: int = 80) -> gradwire.Job:
     noise = torch.randn(2 * weights // TENSORS)
     return gradwire.Job(
         model=lambda: nn.ParameterList(torch.zeros(weights // TENSORS) for _ in range(TENSORS)),

@@ -8,11 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gradwire.compression import delta
-from gradwire.compression.delta import DEVICE_CHUNK, Indices
+from gradwire.compression.delta import DEVICE_CHUNK
 from gradwire.core.model.transfer import to_device, to_host
 
 MAGNITUDE_BITS = 0x7FFFFFFF
@@ -36,22 +35,10 @@ def select_largest(vector: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _scan_with_numpy(chunk: Tensor, threshold: int, start: int) -> tuple[Tensor, Tensor]:
     """On the CPU, torch's comparison and `nonzero` are several times slower."""
     bits = chunk.numpy()
-    indices = _true_indices((bits & MAGNITUDE_BITS) >= threshold)
-    return torch.from_numpy(indices + start), torch.from_numpy(bits.take(indices, mode="wrap"))
-
-
-def _true_indices(mask: NDArray[np.bool_]) -> Indices:
-    # Below a density of 10%, NumPy's nonzero mispredicts a branch per hit. Without its all-false words, a mask is
-    # both shorter and above that density.
-    if len(mask) % 8 or not 0.006 < np.count_nonzero(mask) / len(mask) <= 0.1:
-        return mask.nonzero()[0]
-    words = mask.view(np.uint64)
-    (occupied,) = (words != 0).nonzero()
-    indices: Indices = words.take(occupied, mode="wrap").view(np.bool_).nonzero()[0]
-    occupied -= np.arange(len(occupied))
-    occupied <<= 3  # now the number of entries dropped before each word
-    indices += occupied.take(indices >> 3, mode="wrap")
-    return indices
+    (indices,) = ((bits & MAGNITUDE_BITS) >= threshold).nonzero()
+    selected = bits.take(indices, mode="wrap")
+    indices += start
+    return torch.from_numpy(indices), torch.from_numpy(selected)
 
 
 def _scan_with_torch(chunk: Tensor, threshold: int, start: int) -> tuple[Tensor, Tensor]:

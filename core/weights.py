@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from gradwire.core.layout import Layout
 from gradwire.core.seeding import seed_everything
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
+_WORTH_A_THREAD = 1 << 23  # weights
 
 
 def build_model(job: Job, seed: int) -> nn.Module:
@@ -149,7 +152,17 @@ def _beside(master: Tensor, key: str, state: Tensor) -> Tensor:
 
 
 def total_norm(tensors: Sequence[Tensor]) -> float:
-    return float(unread_norm(tensors)) if tensors else 0.0
+    """The step waits for this pass, so a large model on one CPU thread borrows a second."""
+    if len(tensors) < 2 or not tensors[0].is_cpu or torch.get_num_threads() > 1 or _size(tensors) < _WORTH_A_THREAD:
+        return float(unread_norm(tensors)) if tensors else 0.0
+    by_size = sorted(tensors, key=Tensor.numel)
+    with ThreadPoolExecutor(1) as helper:
+        half = helper.submit(unread_norm, by_size[::2])
+        return math.hypot(float(unread_norm(by_size[1::2])), float(half.result()))
+
+
+def _size(tensors: Sequence[Tensor]) -> int:
+    return sum(map(Tensor.numel, tensors))
 
 
 def unread_norm(tensors: Sequence[Tensor]) -> Tensor:

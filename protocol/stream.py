@@ -30,12 +30,17 @@ _ACK_BYTES = WINDOW_BYTES // 4
 class Frame(IntEnum):
     CLOSE = 0
     OPEN = 1
-    WHOLE = 2  # a small message; outside the control lane, this and START begin with the time it was queued
+    WHOLE = 2  # a small message
     START = 3  # a large message's size; its pieces follow
     PIECE = 4
     ACK = 5
     PING = 6
     PONG = 7
+    TIMED_WHOLE = 8  # these two begin with the time at which the message was queued
+    TIMED_START = 9
+
+
+_UNTIMED: dict[int, int] = {Frame.TIMED_WHOLE: Frame.WHOLE, Frame.TIMED_START: Frame.START}
 
 
 def frame(kind: Frame, *content: Buffer, lane: int = 0) -> bytes:
@@ -76,7 +81,7 @@ class Stream:
         self._partial: dict[int, tuple[int, bytearray]] = {}
         self._sent = self._acknowledged = self._received = self._granted = 0
         self._round_trips: deque[float] = deque(maxlen=16)
-        self._queued_at: dict[int, float] = {}  # by lane, on the peer's clock
+        self._queued_at: dict[int, float | None] = {}  # by lane, on the peer's clock
 
     @property
     def partial_bytes(self) -> int:
@@ -96,8 +101,9 @@ class Stream:
     def owes_ack(self) -> bool:
         return self._received - self._granted >= _ACK_BYTES
 
-    def queue(self, lane: Lane, chunks: Sequence[Buffer], now: float) -> None:
-        self._outgoing[lane].append(_frames(lane, chunks, b"" if lane == Lane.CONTROL else _TIME.pack(now)))
+    def queue(self, lane: Lane, chunks: Sequence[Buffer], now: float | None = None) -> None:
+        """With the time, the peer measures the link by this message."""
+        self._outgoing[lane].append(_frames(lane, chunks, None if lane == Lane.CONTROL else now))
 
     def ping(self, now: float) -> None:
         self.last_pinged = now
@@ -137,6 +143,11 @@ class Stream:
         content = memoryview(data)[HEADER.size :]
         self.last_heard = now
         self.traffic.received[lane] += len(data)
+        if kind in _UNTIMED:
+            kind, self._queued_at[lane] = _UNTIMED[kind], _unpack(_TIME, content[: _TIME.size])
+            content = content[_TIME.size :]
+        elif kind in (Frame.WHOLE, Frame.START):
+            self._queued_at[lane] = None
         if kind not in (Frame.WHOLE, Frame.START, Frame.PIECE):
             self._receive_signal(kind, content, now)
             return None
@@ -145,12 +156,10 @@ class Stream:
             raise PeerError("the peer sent more than its window")
         if (kind == Frame.PIECE) != (lane in self._partial):
             raise PeerError("the pieces of a message are out of order")
-        if lane != Lane.CONTROL:
-            if kind != Frame.PIECE:
-                self._queued_at[lane], content = _unpack(_TIME, content[: _TIME.size]), content[_TIME.size :]
+        if (queued_at := self._queued_at.get(lane)) is not None:
             if kind == Frame.START:
-                self.traffic.arrivals.note_signal(self._queued_at[lane], now)
-            self.traffic.arrivals.note_bytes(len(data), self._queued_at[lane], now)
+                self.traffic.arrivals.note_signal(queued_at, now)
+            self.traffic.arrivals.note_bytes(len(data), queued_at, now)
         if kind == Frame.PIECE:
             return self._receive_piece(Lane(lane), content, now)
         size = len(content) if kind == Frame.WHOLE else int(_unpack(_COUNT, content))
@@ -168,8 +177,8 @@ class Stream:
             raise PeerError("a message is longer than it declared")
         if len(content) < size:
             return None
-        if lane == Lane.PROBE:
-            self.traffic.arrivals.note_probe(size, self._queued_at[lane], now)
+        if lane == Lane.PROBE and (queued_at := self._queued_at[lane]) is not None:
+            self.traffic.arrivals.note_probe(size, queued_at, now)
         return lane, self._partial.pop(lane)[1]
 
     def _receive_signal(self, kind: int, content: memoryview, now: float) -> None:
@@ -196,12 +205,14 @@ def _unpack(form: struct.Struct, content: memoryview) -> float:
     return value
 
 
-def _frames(lane: Lane, chunks: Sequence[Buffer], stamp: bytes) -> Iterator[bytes]:
+def _frames(lane: Lane, chunks: Sequence[Buffer], now: float | None) -> Iterator[bytes]:
+    whole, start = (Frame.WHOLE, Frame.START) if now is None else (Frame.TIMED_WHOLE, Frame.TIMED_START)
+    stamp = b"" if now is None else _TIME.pack(now)
     size = sum(map(len, chunks))
     if size <= _SMALL_BYTES:
-        yield frame(Frame.WHOLE, stamp, *chunks, lane=lane)
+        yield frame(whole, stamp, *chunks, lane=lane)
         return
-    yield frame(Frame.START, stamp, _COUNT.pack(size), lane=lane)
+    yield frame(start, stamp, _COUNT.pack(size), lane=lane)
     gathered: list[memoryview] = []
     room = PIECE_BYTES
     for chunk in chunks:

@@ -79,7 +79,7 @@ def bottleneck(workers: list[WorkerSnapshot]) -> Finding | None:
         advice = "Larger batches, or cores of their own for the server and each worker, would help."
         return Finding("rounds", f"Rounds set the pace: {cause}. {advice}")
     if waiting > _NOTABLE_SHARE:
-        advice = "Larger batches would help. So would sparser --up and --down or more --local-steps, at some quality."
+        advice = "Use larger batches or, at a cost in quality, --mode local with sparser codecs or more --local-steps."
         return Finding("link", f"The link is the bottleneck: workers wait {waiting:.0%} of the time. {advice}")
     advice = "Larger batches would help: codecs take the most." if codecs > compute else "More workers would help."
     return Finding("compute", f"Compute is the limit: workers are busy {max(0, 1 - waiting):.0%} of the time. {advice}")

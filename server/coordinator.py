@@ -180,6 +180,8 @@ class Coordinator:
                 self.train_seconds = self.progress.elapsed
                 if answer.publication:
                     self._on_published(answer.publication)
+                elif self.plan.closing == "batches" and not self._flush:
+                    self._follow(None)
             case requests.Publication():
                 self._on_published(answer)
             case requests.ViewCopy():

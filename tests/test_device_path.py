@@ -15,6 +15,7 @@ from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import GradwireError
 from gradwire.core.model import transfer
 from gradwire.worker.probe import Probe
+from gradwire.worker.samples import Samples
 from gradwire.worker.session import Session
 from harness import read_model, train
 from reference import assert_equals_one_process, cross_entropy, fixed_order
@@ -65,7 +66,12 @@ def test_after_the_first_step_the_training_thread_reads_only_late_figures(optimi
         with reads if session.batches else contextlib.nullcontext():
             return work(session)
 
+    def unpacked_on_the_host(*arguments, batch=Samples.batch):
+        with torch._C.DisableTorchFunction():
+            return batch(*arguments)
+
     monkeypatch.setattr(Session, "work", counted_work)
+    monkeypatch.setattr(Samples, "batch", unpacked_on_the_host)
     job = toy_job.job(samples=1000, width=500, optimizer=optimizer, clip=1.0)
     summary = train(job, 1, local_steps=2, up="topk:0.01", down="topk:0.02")
     assert summary["rounds"] > 10

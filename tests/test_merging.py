@@ -7,6 +7,7 @@ from torch import nn
 import toy_job
 from gradwire.compression.delta import SparseDelta
 from gradwire.compression.registry import parse_codec
+from gradwire.core.model import checksum as checksums
 from gradwire.core.model import fragments
 from gradwire.core.model.checksum import BLOCK, Checksum, checksum_value
 from gradwire.core.model.transfer import CPU
@@ -54,6 +55,10 @@ def flip_two_odd_signs(vector):
     vector[1:4:2] *= -1
 
 
+def flip_all_odd_signs(vector):
+    vector[1 : 2 * BLOCK : 2] *= -1
+
+
 def swap(first, second, count):
     def change(vector):
         one, other = vector[first : first + count].clone(), vector[second : second + count].clone()
@@ -62,13 +67,22 @@ def swap(first, second, count):
     return change
 
 
-@pytest.mark.parametrize("change", [flip_two_odd_signs, swap(0, 1, 1), swap(0, 2, 2), swap(0, BLOCK, BLOCK)])
+@pytest.mark.parametrize(
+    "change",
+    [flip_two_odd_signs, flip_all_odd_signs, swap(0, 1, 1), swap(0, 1024, 1), swap(0, 2, 2), swap(0, BLOCK, BLOCK)],
+)
 def test_the_checksum_notices(change):
     vector = torch.randn(2 * BLOCK + 3, generator=torch.Generator().manual_seed(0))
     checksum = Checksum(vector)
     before = checksum_value(checksum.refresh())
     change(vector)
     assert checksum_value(checksum.refresh(slice(0, 2 * BLOCK))) == checksum_value(Checksum(vector).refresh()) != before
+
+
+@pytest.mark.parametrize("rows", [3, 64])
+def test_the_checksum_is_the_same_by_the_code_for_a_gpu(rows):
+    tables = torch.randn(2, rows, 1024, generator=torch.Generator().manual_seed(0)).view(torch.int32)
+    assert torch.equal(checksums._sums_with_torch(tables), checksums._sums_with_numpy(tables))
 
 
 @pytest.fixture

@@ -187,7 +187,7 @@ def test_a_worker_is_safe_from_a_bad_server():
                 server.send(event.peer, messages.Offer("run", "job", "", {}, 0, layout.entries, fingerprint))
             elif isinstance(event, Received) and isinstance(event.message, messages.Join):
                 server.send(event.peer, messages.Welcome("\x1b[2J", "one"))
-                server.send(event.peer, messages.Pull(0, 0, False), [torch.ones(3).numpy().tobytes()])
+                server.send(event.peer, messages.Pull(0, 0, [0]), [torch.ones(3).numpy().tobytes()])
     with pytest.raises(GradwireError, match="keeps sending what cannot be used"):
         working.result()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import logging
 import math
+import platform
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +28,7 @@ from gradwire.core.weights import total_norm, unread_norm
 log = logging.getLogger(__name__)
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_LARGEST_HEAP_BLOCK = 31 * 2**20
+_MALLOC_OPTIONS = {-1: 2**30, -3: 2**25}  # M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its highest
 _FIRST_LOSS_SCALE = 2.0**14
 _STEPS_TO_DOUBLE_SCALE = 1000
 
@@ -216,11 +218,10 @@ def _enter_training_mode(model: nn.Module) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Until glibc has seen one large block freed, it gives activations back to the system after each step.
-
-    Loading a dataset frees such a block, but a worker loads none, and would spend its time on page faults.
-    """
-    torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8)
+    """glibc gives activations and gradients back to the system after each step, and page faults then take longer."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _scaled(gradient: Tensor | None, factor: float) -> Tensor | None:

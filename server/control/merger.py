@@ -137,7 +137,9 @@ class Merger:
     def open_lockstep_round(self, now: float) -> None:
         plan = self._steering.plan
         if plan.closing == "batches" and self._rounds.lockstep is None and not self._rounds.closing:
-            self._rounds.begin(plan, None, False, self.rounds).until = self._ledger.done_below + plan.round_batches
+            self._rounds.begin(plan, None, False, self._log.version).until = (
+                self._ledger.done_below + plan.round_batches
+            )
             for member in self._crew.members.values():
                 member.active_at = now
 
@@ -163,8 +165,8 @@ class Merger:
 
     def on_closed(self, answer: requests.RoundClosed) -> None:
         closed, ledger = self._rounds.closed(), self._ledger
-        if not closed.entrants and closed.until is None:
-            return  # all were refused
+        if not closed.entrants:
+            return  # all were refused or skipped
         applied: dict[str, list[int]] = {}
         for entrant in closed.entrants:
             counts = applied.setdefault(entrant.member.name, [0, 0])
