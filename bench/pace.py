@@ -38,9 +38,8 @@ def table(results: dict[str, list[Row]]) -> str:
     lines = []
     for name, rows in results.items():
         plain, ours = (mean(row[side]["step_seconds"] for row in rows) for side in ("plain", "gradwire"))
-        memory = (
-            rows[0]["plain"]["gpu_bytes"] and f"{rows[0]['gradwire']['gpu_bytes'] / rows[0]['plain']['gpu_bytes']:.2f}x"
-        )
+        ours_bytes, plain_bytes = (rows[0][side]["gpu_bytes"] for side in ("gradwire", "plain"))
+        memory = plain_bytes and f"{ours_bytes / plain_bytes:.2f}x"
         lines.append([name, f"{1000 * plain:.1f}", f"{1000 * ours:.1f}", f"{plain / ours:.0%}", memory or ""])
     return markdown(["case", "plain loop, ms a step", "gradwire", "share of the pace", "GPU memory"], lines)
 

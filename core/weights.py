@@ -67,7 +67,8 @@ class Stepper:
             raise UsageError("the job's optimizer holds none of the model's trained weights")
         for frozen in [p for p in self._optimizer.state if not p.requires_grad]:
             del self._optimizer.state[frozen]  # or it would fill every checkpoint
-        if weights.flat.is_cpu or weights.flat.is_cuda:
+        # On CUDA the fused kernel wants its step counts on the device, and earlier state has them on the host.
+        if weights.flat.is_cpu or (weights.flat.is_cuda and not self._optimizer.state):
             fuse(self._optimizer)
         self.base_rates = [float(group.get("lr") or 0.0) for group in self._optimizer.param_groups]
 

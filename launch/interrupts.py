@@ -57,7 +57,9 @@ def is_child() -> bool:
     return owns_process and CHILD_VARIABLE in os.environ
 
 
-def stop_with_parent(stop: Callable[[], None], patience: float | None = None) -> None:
+def stop_with_parent(
+    stop: Callable[[], None], patience: float | None = None, is_busy: Callable[[], bool] = lambda: False
+) -> None:
     """A child's input closes when its parent wants it gone, or dies in any way, on any system."""
     if not is_child():
         return
@@ -69,6 +71,8 @@ def stop_with_parent(stop: Callable[[], None], patience: float | None = None) ->
         stop()
         if patience is not None:
             threading.Event().wait(patience)
+            while is_busy():
+                threading.Event().wait(patience)
             os._exit(0)
 
     threading.Thread(target=watch, name="gradwire-parent", daemon=True).start()

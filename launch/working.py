@@ -21,7 +21,7 @@ _AGAIN = "exits at once, and the run loses what this worker has not sent"
 def work(source: JobSource, chosen: Mapping[str, Any], make_engine: EngineMaker = make_torch_engine) -> None:
     settings = Settings(**chosen)
     worker = Worker(source, settings, make_engine=make_engine)
-    stop_with_parent(worker.stop, _ORPHAN_SECONDS)
+    stop_with_parent(worker.stop, _ORPHAN_SECONDS, lambda: worker.is_leaving)
     stopping = stopping_on_signal(worker.stop, _AGAIN)
     with Terminal(settings.log) as terminal, cpu_threads(settings.threads), stopping:
         try:

@@ -59,7 +59,9 @@ class Coordinator:
         self._settings, self._model, self._identity, self._log = settings, model, identity, log
         self._outbox = Outbox()
         self.steering = Steering(
-            settings, functools.partial(measure, model, self.crew, self.ledger, progress), self._outbox
+            settings,
+            functools.partial(measure, model, self.crew, self.ledger, progress, caching is not None),
+            self._outbox,
         )
         self._downlink = Downlink(log, model.pull_bytes, self.crew, self._outbox)
         self._leaser = Leaser(self.ledger, self.crew, progress, caching, self._outbox)

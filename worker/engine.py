@@ -119,6 +119,8 @@ class TorchEngine:
         finally:
             for parameter in self._parameters:
                 parameter.grad = None
+        if scored.loss.device != norm.device:
+            return None
         ended, names = transfer.Moment(self._device), list(scored.metrics)
         read_numbers = transfer.read_numbers([scored.loss, scored.weight, norm, *scored.metrics.values()])
 

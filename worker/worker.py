@@ -62,6 +62,11 @@ class Worker:
         """Push what there is, the remainder too, and leave. Safe from any thread and from a signal handler."""
         self._is_stopping = True
 
+    @property
+    def is_leaving(self) -> bool:
+        """Its last pushes are on their way."""
+        return self._leaving is not None
+
     def transfers(self) -> list[Transfer]:
         """A pull or a last upload that is under way. Safe from any thread."""
         session = self._leaving or self._session

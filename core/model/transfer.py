@@ -71,8 +71,11 @@ class Moment:
             self.event.record(torch.cuda.current_stream(device))
 
     def seconds_until(self, later: Moment) -> float:
-        """The GPU must have passed both."""
-        return self.event.elapsed_time(later.event) / 1000 if self.event and later.event else 0.0
+        """Waits until the GPU has passed both."""
+        if self.event is None or later.event is None:
+            return 0.0
+        later.event.synchronize()
+        return float(self.event.elapsed_time(later.event)) / 1000
 
 
 class SideStream:

@@ -17,7 +17,7 @@ _SHARE_BESIDE_DATA = 0.2
 
 
 def measure(
-    model: ModelFacts, crew: Crew, ledger: Ledger, progress: Progress, server_slowness: Sequence[float]
+    model: ModelFacts, crew: Crew, ledger: Ledger, progress: Progress, may_cache: bool, server_slowness: Sequence[float]
 ) -> Measurements:
     routes = [route for member in crew.members.values() if not member.stalled and (route := _route(member, crew))]
     routes.sort(key=lambda route: -1 / route.up_rate - 1 / route.down_rate)
@@ -40,7 +40,7 @@ def measure(
         worker_slowness=statistics.median_low(slowness or [1.0]),
         server_slowness=statistics.median_low(server_slowness or [1.0]),
         run_steps=batches / workers,
-        cacheable_bytes=max((member.cacheable_bytes for member in crew.present), default=0),
+        cacheable_bytes=max((m.cacheable_bytes for m in timed), default=math.inf) if may_cache else 0,
         own_codecs=tuple(parse_codec(member.codec) for member in crew.present if member.codec),
         slowest=routes[0] if routes else None,
         typical=routes[len(routes) // 2] if routes else None,

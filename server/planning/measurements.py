@@ -46,7 +46,7 @@ class Measurements:
     worker_slowness: float = 1.0  # of the codecs, against the estimates in costs.py
     server_slowness: float = 1.0
     run_steps: float = math.inf  # for each worker, over the whole run
-    cacheable_bytes: int = 0  # of a batch, where workers keep samples for later epochs
+    cacheable_bytes: float = 0  # of a batch, where workers keep samples for later epochs; infinite until known
     own_codecs: tuple[Codec, ...] = ()  # that workers insist on
     slowest: Route | None = None
     typical: Route | None = None
