@@ -194,7 +194,10 @@ class Coordinator:
     def note_probe(self, member: Member, seconds_down: float, seconds_up: float, now: float) -> None:
         if member.link.probe_bytes and member.peer in self.crew.members:
             workers = max(len(self.crew.members), 1 if self.started else self._settings.min_workers or 1)
-            self._probe(member, member.link.note_probe(seconds_down, seconds_up, self._model.size, workers, now))
+            sharing = max(1, sum(bool(m.link.probe_bytes) for m in self.crew.members.values()))
+            member.probed_among = max(sharing, member.probed_among)
+            crowding = max(1.0, workers / member.probed_among)
+            self._probe(member, member.link.note_probe(seconds_down, seconds_up, self._model.size, crowding, now))
             self._roster.catch_up(member, now)
 
     def note_unreadable(self, peer: int, lease: messages.Lease, reason: str) -> None:

@@ -56,6 +56,7 @@ class Member:
     codec_slowness: deque[float] = field(default_factory=lambda: deque(maxlen=9))
     batch_bytes: float = 0.0  # as sent, smoothed; none for samples that it holds
     cacheable_bytes: int = 0  # of the largest batch that it has kept
+    probed_among: int = 1  # the most probes that were under way with its own
     link: LinkFigures = field(default_factory=LinkFigures)
     cached: NDArray[np.bool_] | None = None
     _step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=31))

@@ -36,11 +36,11 @@ class Rate:
         recent.extend(fresh)
         while len(recent) > 3 and sum(seconds for _, seconds in recent) - recent[0][1] > _REMEMBERED_SECONDS:
             recent.popleft()
-        size, seconds = _median_by_bytes(recent)
+        size, seconds = _typical(recent)
         if seconds >= _LONG_SECONDS and len(recent) >= 3:
             self.value = size / seconds
-        elif size > 2 * _FREE_BYTES:
-            self.raise_to((size - _FREE_BYTES) / seconds)
+        else:
+            self.raise_to(max((size - _FREE_BYTES) / seconds, size / max(seconds, _LONG_SECONDS / 2)))
         self.seems_faster = self.value is not None and size / seconds > 2 * self.value
 
     def raise_to(self, rate: float) -> None:
@@ -72,8 +72,11 @@ class LinkFigures:
         self.probe_bytes, self._probes = _FIRST_PROBE_BYTES, []
         return self.probe_bytes
 
-    def note_probe(self, down: float, up: float, weights: int, workers: int, now: float) -> int:
-        """Takes the seconds each way. Probes grow until two take long or are large. The next one's size, or 0."""
+    def note_probe(self, down: float, up: float, weights: int, workers: float, now: float) -> int:
+        """Takes the seconds each way. Probes grow until two take long or are large. The next one's size, or 0.
+
+        `workers` is how many times more will share the link than did during the probe.
+        """
         self._probes.append((self.probe_bytes, down, up))
         largest = min(MAX_PROBE_BYTES, max(_LEAST_LAST_PROBE_BYTES, weights // 4))
         is_long = [max(seconds) >= max(_LONG_SECONDS, 2 * self.round_trip) for _, *seconds in self._probes]
@@ -94,7 +97,8 @@ def _rate(burst: tuple[float, float]) -> float:
     return burst[0] / burst[1]
 
 
-def _median_by_bytes(bursts: Iterable[Burst]) -> Burst:
+def _typical(bursts: Iterable[Burst]) -> Burst:
+    """A third of the bytes came faster. Not half, since a busy machine or a queue only ever slows a transfer."""
     ordered = sorted(bursts, key=_rate, reverse=True)
-    left = sum(size for size, _ in ordered) / 2
+    left = sum(size for size, _ in ordered) / 3
     return next(burst for burst in ordered if (left := left - burst[0]) <= 0)

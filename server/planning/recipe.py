@@ -25,7 +25,7 @@ def recipe_for(choice: Choice, measured: Measurements) -> Recipe:
 
     So the plain mean of their steps is that much too short, where under SGD it is right. Dense pushes make up for it
     with a higher rate. Sparse ones cannot, since workers then drift apart. There, a weight that one worker sent
-    counts N ** merge_power times as much as in the plain mean. What a thin codec holds back makes up to twice the
+    counts N ** merge_power times as much as in the plain mean. What a thin codec holds back makes about twice the
     dense step worthwhile, and more overshoots.
     """
     workers, is_adaptive = measured.effective_workers, measured.model.is_adaptive
@@ -36,6 +36,6 @@ def recipe_for(choice: Choice, measured: Measurements) -> Recipe:
         return Recipe(inner_scale=min(_MAX_INNER_SCALE, round(math.sqrt(workers), 1)) if is_adaptive else 1.0)
     rate = density / choice.steps
     thinness = min(1.0, max(0.0, math.log(_AMPLE_RATE / rate) / math.log(_AMPLE_RATE / _THIN_RATE)))
-    power = 0.5 * is_adaptive + thinness / math.log2(max(2.0, workers))
+    power = 0.5 + thinness / math.log2(max(2.0, workers)) if is_adaptive else 0.5 * thinness
     decay = _DECAY_PER_RATE * min(rate, _THIN_RATE) * thinness**2 if is_adaptive else 0.0  # it slows SGD down
     return Recipe(merge_power=min(1.0, round(power, 1)), drift_decay=decay)

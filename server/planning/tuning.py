@@ -57,7 +57,7 @@ class Estimates:
             self._times[choice.up, choice.down] = (self.worker_seconds(choice), self._hidden_seconds(choice))
         own, hidden = self._times[choice.up, choice.down]
         computing = choice.steps * self.step
-        return max(computing + own, hidden / _BUSY_SHARE) / computing * (1 + self.extra_steps(choice))
+        return max(computing + own, hidden) / computing * (1 + self.extra_steps(choice))
 
     def extra_steps(self, choice: Choice) -> float:
         density = min(parse_codec(choice.up).density, parse_codec(choice.down).density)
@@ -84,7 +84,7 @@ class Estimates:
         """What the steps of a round must cover: the wait for each fragment's update, and the busiest stage."""
         (up, down), server = self.link_seconds(codecs), self.server_seconds(codecs)
         wait = self.route.round_trip + (up + server + down) / self._model.fragments
-        return max(wait, up, server, down / self.route.spare)
+        return max(wait, max(up, server, down / self.route.spare) / _BUSY_SHARE)
 
     def _sending_seconds(self, codecs: costs.Codecs) -> float:
         sent = costs.payload_bytes(self._model, codecs.up) + costs.payload_bytes(self._model, codecs.down)
