@@ -117,9 +117,9 @@ def test_unequal_workers_count_by_their_work():
         def loss(model, batch):
             return (model[0] - target).square().sum() / 2, weight
 
-        return toy_job.job(
-            model=lambda: nn.ParameterList([torch.zeros(4)]), loss=loss, val=None, optimizer="sgd", step_seconds=0.005
-        )
+        fields = {"loss": loss, "val": None, "optimizer": "sgd", "step_seconds": 0.005}
+        # The rate ends near zero, so that whoever has the last few batches to itself moves little.
+        return toy_job.job(model=lambda: nn.ParameterList([torch.zeros(4)]), schedule=lambda p: (1 - p) ** 3, **fields)
 
     with Cluster(pulling_towards(0, 1), local_steps=1, up="topk:1", down="topk:1", min_workers=2) as cluster:
         cluster.add_worker(pulling_towards(0, 1)), cluster.add_worker(pulling_towards(1, 9))
