@@ -104,7 +104,7 @@ def test_several_workers_learn_in_fragments(small_fragments, codec):
         return nn.Sequential(nn.Linear(16, 512), nn.BatchNorm1d(512), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 4))
 
     job = toy_job.job(model=model, batch_size=20, schedule="linear", optimizer="sgd")
-    with Cluster(job, local_steps=2, up=codec, down=codec, min_workers=2) as cluster:
+    with Cluster(job, local_steps=2, up=codec, down=codec, epochs=3, min_workers=2) as cluster:
         cluster.add_worker(), cluster.add_worker()
         summary = cluster.finish()
     assert not cluster.seen("resync") + cluster.seen("push", accepted=False)
