@@ -77,7 +77,7 @@ class Merge:
                 delta.add_to(total, share)
             elif isinstance(delta, SparseDelta):
                 delta.add_to(total, share)
-                senders[0].scatter_add_(0, delta.indices, delta.values.new_full((), share).expand_as(delta.values))
+                _count_sender(senders[0], delta, share)
             elif isinstance(delta, DenseDelta):
                 for span, piece in delta.placed():
                     total[span].add_(piece, alpha=share)
@@ -90,7 +90,7 @@ class Merge:
         held = [(d, self._shares.in_units(weight)) for d, weight in self._held if isinstance(d, SparseDelta)]
         senders = self._zeros.take(self._size)
         for delta, share in held:
-            senders.scatter_add_(0, delta.indices, delta.values.new_full((), share).expand_as(delta.values))
+            _count_sender(senders, delta, share)
         for delta, share in held:
             divisors = self._divisors(senders.index_select(0, delta.indices))
             target.scatter_add_(0, delta.indices, delta.values * (rate * share) / divisors)
@@ -102,3 +102,7 @@ class Merge:
         everyone = self._shares.total
         senders.clamp_(min=_LEAST_SHARE * everyone / len(self.weights))
         return senders if self._power == 1 else senders.pow_(self._power).mul_(everyone ** (1 - self._power))
+
+
+def _count_sender(senders: Tensor, delta: SparseDelta, share: float) -> None:
+    senders.scatter_add_(0, delta.indices, delta.values.new_full((), share).expand_as(delta.values))

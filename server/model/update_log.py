@@ -34,10 +34,9 @@ class UpdateLog:
     def __init__(self, version: int, checksum: int, pull_bytes: int, fragments: int) -> None:
         self.version = version
         self.checksum = checksum
-        self.first_version = version
         self._latest_sizes: deque[int] = deque(maxlen=fragments)
-        self._budget = min(_MAX_BYTES, 3 * pull_bytes + _MIN_BYTES)  # nobody replays much more than a pull costs
         self._needed_budget = _MAX_NEEDED_PULLS * pull_bytes + _MIN_BYTES
+        self._budget = min(_MAX_BYTES, self._needed_budget)  # for updates that no worker is waiting for
         self._by_base: dict[int, Entry] = {}
         self._bytes = 0
 
