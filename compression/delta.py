@@ -6,6 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from gradwire.core.model.fragments import Shapes
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 Doubles = NDArray[np.float64]
+_Values = TypeVar("_Values", Tensor, Floats)
 
 CHUNK = 1 << 16  # weights handled at once on the CPU, so that temporaries stay in its cache
 DEVICE_CHUNK = 1 << 22  # a GPU needs long kernels to hide the cost of each launch and copy
@@ -75,7 +77,7 @@ class DenseDelta(Delta):
             target[span].add_(piece.to(target.device), alpha=alpha)
 
     def norm(self) -> float:
-        return math.hypot(*map(_norm, self.pieces()))
+        return float(self._norms_up_to((self.size,))[0])
 
     def dense(self) -> Tensor:
         values = torch.empty(self.size, dtype=torch.float32, device="cpu")
@@ -84,17 +86,13 @@ class DenseDelta(Delta):
         return values
 
     def norms(self, shapes: Shapes) -> Doubles:
-        if self.size <= CHUNK:  # where each call of torch costs more than its arithmetic
-            values = np.concatenate([np.square(piece.cpu().numpy(), dtype=np.float64) for piece in self.pieces()])
-            return np.sqrt(np.bincount(_owners(shapes), values, len(shapes)))
-        owners, parts = zip(*((index, part @ part) for index, part in self._parts(shapes)), strict=True)
-        squares = torch.stack(parts).tolist()  # one wait for a GPU
-        if not 1e-25 < sum(squares) < math.inf:
-            squares = [_norm(part) ** 2 for _, part in self._parts(shapes)]
-        return np.sqrt(np.bincount(owners, squares, len(shapes)))
+        return self._norms_up_to(_ends(shapes))
 
     def scaled(self, shapes: Shapes, factors: Doubles) -> Delta:
-        return DenseDelta(self.size, lambda: (part * factors[i] for i, part in self._parts(shapes)), self.tensors)
+        def pieces() -> Iterator[Tensor]:
+            return (part * factors[index] for index, part in _cut(self.pieces(), _ends(shapes)))
+
+        return DenseDelta(self.size, pieces, self.tensors)
 
     def dot(self, vector: Tensor) -> float:
         return sum(float(vector[span] @ piece.to(vector.device)) for span, piece in self.placed())
@@ -108,16 +106,22 @@ class DenseDelta(Delta):
             sums[start : start + rest] += piece[len(piece) - rest :].cpu().numpy()
         return sums[:width] + sums[width:]
 
-    def _parts(self, shapes: Shapes) -> Iterator[tuple[int, Tensor]]:
-        """The pieces, cut where a tensor ends, each with the index of its tensor."""
-        ends = _ends(shapes)
-        for span, piece in self.placed():
-            start = span.start
-            while start < span.stop:
-                index = bisect.bisect_right(ends, start)
-                stop = min(ends[index], span.stop)
-                yield index, piece if stop - start == len(piece) else piece[start - span.start : stop - span.start]
-                start = stop
+    def _norms_up_to(self, ends: tuple[int, ...]) -> Doubles:
+        squares = [0.0] * len(ends)
+        if not self.size:
+            return np.array(squares)
+        if is_on_host(self.tensors[0]):  # where NumPy slices and multiplies at a fraction of torch's cost
+            with np.errstate(over="ignore"):
+                for index, values in _cut((piece.numpy() for piece in self.pieces()), ends):
+                    squares[index] += float(values.dot(values))
+        else:
+            owners, parts = zip(*((index, part @ part) for index, part in _cut(self.pieces(), ends)), strict=True)
+            squares = np.bincount(owners, torch.stack(parts).tolist(), len(ends)).tolist()  # one wait for a GPU
+        if not 1e-25 < sum(squares) < math.inf:
+            squares = [0.0] * len(ends)
+            for index, part in _cut(self.pieces(), ends):
+                squares[index] += _norm(part) ** 2
+        return np.sqrt(squares)
 
     def placed(self) -> Iterator[tuple[slice, Tensor]]:
         start = 0
@@ -187,9 +191,16 @@ def _ends(shapes: Shapes) -> tuple[int, ...]:
     return tuple(itertools.accumulate(map(math.prod, shapes)))
 
 
-@functools.lru_cache(maxsize=16)
-def _owners(shapes: Shapes) -> Indices:
-    return np.repeat(np.arange(len(shapes)), list(map(math.prod, shapes)))
+def _cut(pieces: Iterable[_Values], ends: tuple[int, ...]) -> Iterator[tuple[int, _Values]]:
+    """The pieces, cut where a tensor ends, each with the index of its tensor."""
+    start = 0
+    for piece in pieces:
+        first, last = start, start + len(piece)
+        while start < last:
+            index = bisect.bisect_right(ends, start)
+            stop = min(ends[index], last)
+            yield index, piece[start - first : stop - first]
+            start = stop
 
 
 def _norm(values: Tensor) -> float:

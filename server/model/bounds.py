@@ -163,15 +163,18 @@ class Bounds:
 
 def cuts_for(push: Contribution, sizes: Sizes, usual: Sizes, is_final: bool) -> Cuts:
     lead = _lead(push, sizes, usual.steps)
-    if not usual.norms.any():  # as in the first steps of a warm-up
+    if not np.count_nonzero(usual.norms):  # as in the first steps of a warm-up
         norms = None
     elif is_final:
         excess = _total(sizes.norms) / (_FINAL_FACTOR * lead * _total(usual.norms))
         norms = np.full(len(sizes.norms), 1 / excess) if excess > 1 else None
     else:
         norms = _factors(sizes.norms, lead * usual.norms, _NORM_FACTOR)
-    buffers = _factors(sizes.buffers, lead * usual.buffers, _STATE_FACTOR) if usual.buffers.any() else None
-    edits = _factors(sizes.edits, usual.edits if len(usual.edits) else 0 * sizes.edits, _STATE_FACTOR)
+    buffers = edits = None
+    if push.buffers and usual.buffers.any():
+        buffers = _factors(sizes.buffers, lead * usual.buffers, _STATE_FACTOR)
+    if push.edits:
+        edits = _factors(sizes.edits, usual.edits if len(usual.edits) else 0 * sizes.edits, _STATE_FACTOR)
     return Cuts(norms, buffers, edits, _share(sizes.weight, usual.weight), _share(sizes.samples, usual.samples))
 
 
@@ -193,7 +196,7 @@ def edit_norms(edits: dict[int, Tensor], tensors: int) -> Norms:
 
 def _factors(norms: Norms, usual: Norms, factor: float) -> Norms | None:
     """What passes its bound is cut to the usual size, not to the bound: the whole first, then each tensor."""
-    if not len(norms) or (norms <= factor * usual).all():
+    if not np.count_nonzero(norms > factor * usual):
         return None
     total, usual_total = _total(norms), _total(usual)
     overall = usual_total / total if total > factor * usual_total else 1.0
