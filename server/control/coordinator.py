@@ -155,6 +155,8 @@ class Coordinator:
                     self._scripts.note_step(worker, worker.script, message)
                 if not message.own_samples:
                     self._leaser.note_computed(worker, message, now)
+                if worker.script and (evidence := self._scripts.judge_loss(worker, worker.script, message)):
+                    self._membership.set_aside(worker, evidence, is_harmful=True)
             case messages.Push():
                 self._on_push(worker, message, body)
             case messages.Arrived():

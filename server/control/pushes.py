@@ -93,7 +93,8 @@ class Pushes:
         self._rounds.enter(opened, HeldPush(worker, push, tickets, self.age_of(push)), now, period)
         left, self._left = self._left, []
         for_audit = (worker.name, len(self._workers.present), self._rounds.applied, self._fragments, batches, left)
-        self._outbox.add(requests.AddPush(opened.id, opened.plan, push, body, max(1, samples), is_believed, *for_audit))
+        request = (opened.id, opened.plan, push, body, max(1, samples), is_believed, *for_audit)
+        self._outbox.add(requests.AddPush(*request, scripts.do_others_learn(self._workers, worker.script)))
         if plan.closing == "push":
             self._close(opened)
 
@@ -193,8 +194,11 @@ class Pushes:
             held.worker.pushes.unsettled -= 1
             self._unpublished[held.worker.peer] = held.push.id
             counts = applied.setdefault(held.worker.name, [0, 0])
-            ledger.count_unleased(held.push.own_batches, held.push.own_samples)
-            counts[:] = counts[0] + held.push.own_batches, counts[1] + held.push.own_samples
+            if held.push.own_batches and not held.worker.pushes.is_disowned:
+                ledger.count_unleased(held.push.own_batches, held.push.own_samples)
+                counts[:] = counts[0] + held.push.own_batches, counts[1] + held.push.own_samples
+                if held.worker.peer in self._workers.by_peer:
+                    self._redoing.note_own(held.worker, held.push.own_batches, held.push.own_samples)
             for ticket in held.tickets:
                 if held.worker.pushes.is_disowned:
                     ledger.give_back(ticket)

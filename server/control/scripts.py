@@ -11,9 +11,12 @@ from gradwire.core import events
 from gradwire.core.records import Finding
 from gradwire.protocol.messages import MARKED_STEPS, Computed
 from gradwire.server.control.actions import Outbox
+from gradwire.server.control.script_losses import Losses
 from gradwire.server.control.workers import Script, Workers, WorkerState
 from gradwire.server.data.ledger import Ledger
 
+_PEERS = 9  # they stand for all, so that a step costs the same in a large run
+_SLOW = 3.0  # times the fastest loop's step
 _SAME_MARKS = 3
 _MARK_TOLERANCE = 1e-3  # an update may reach one loop a step before the other
 
@@ -36,6 +39,16 @@ def new_script(workers: Workers, wanted: int | None) -> Script:
     """The lowest free index, so that a script which replaces a lost one takes over its data."""
     taken = {worker.script.index for worker in workers.all if worker.script}
     return Script(next(index for index in itertools.count() if index not in taken) if wanted is None else wanted)
+
+
+def do_others_learn(workers: Workers, script: Script | None) -> bool:
+    """By their own word, on shared data."""
+    return script is not None and sum(bool(losses.learnt_after) for losses in _others_losses(workers, script)) >= 2
+
+
+def _others_losses(workers: Workers, script: Script) -> list[Losses]:
+    others = (other.script.losses for other in workers.present if other.script and other.script is not script)
+    return list(itertools.islice(others, _PEERS))
 
 
 @dataclass
@@ -69,6 +82,13 @@ class Scripts:
             script.marks.append(step.mark)
             if len(script.marks) == len(MARKED_STEPS):
                 self._look_for_duplicate(worker, script)
+
+    def judge_loss(self, worker: WorkerState, script: Script, step: Computed) -> str | None:
+        """The evidence, if the loop is to be set aside."""
+        if not step.weight:  # it reported no loss
+            return None
+        is_slow = self._workers.pace_of(worker) > _SLOW * self._workers.pace
+        return script.losses.note(step.loss, _others_losses(self._workers, script), not step.own_samples, is_slow)
 
     def note_push(self, script: Script) -> None:
         script.is_away = False

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gradwire.core.model.weighted_sum import effective_count
 from gradwire.protocol.messages import Orders
+from gradwire.server.control.script_losses import Losses
 from gradwire.server.control.timing import Timing
 from gradwire.server.data.ledger import Ticket
 
@@ -82,6 +83,7 @@ class Script:
     is_away: bool = False  # it missed a round and has not stepped since, so it is validating or the like
     is_finished: bool = False
     marks: list[float] = field(default_factory=list)  # of its first gradients
+    losses: Losses = field(default_factory=Losses)
 
 
 @dataclass(frozen=True, eq=False)

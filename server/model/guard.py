@@ -14,6 +14,7 @@ from gradwire.server.model.bounds import Bounds, Cuts, Sizes, cuts_for, distance
 from gradwire.server.model.checking import Contribution
 from gradwire.server.model.global_model import GlobalModel
 from gradwire.server.model.requests import MAJORITY, AddPush
+from gradwire.server.model.strays import Strays
 
 _MOST_HELD = 8  # in a round, for the sake of memory
 
@@ -31,7 +32,8 @@ class _Measured:
 
 class Guard:
     def __init__(self, model: GlobalModel, auditor: Auditor | None) -> None:
-        self._model, self._auditor, self._bounds = model, auditor, Bounds()
+        """With no auditor, the workers are scripts, which can only be compared with each other."""
+        self._model, self._auditor, self._bounds, self._strays = model, auditor, Bounds(), Strays()
         self._held: dict[int, list[_Measured]] = defaultdict(list)  # by round
         self._steps: dict[str, Counter[int]] = defaultdict(Counter)  # by sender, since its last push of each fragment
         self._evidence: dict[str, str] = {}
@@ -50,8 +52,10 @@ class Guard:
         cuts = self._cuts(measured)
         if push.weight and not request.push.is_final:
             evidence = self._bounds.note(push, measured.sizes)
-            if self._auditor and not evidence:
-                evidence = self._auditor.check(request, push, bool(cuts))
+            if self._auditor:
+                evidence = evidence or self._auditor.check(request, push, bool(cuts))
+            else:
+                evidence = evidence or self._strays.check(request, push)
             if evidence:
                 self._evidence[push.sender] = evidence
                 raise HarmfulWorkerError(evidence)
@@ -70,6 +74,7 @@ class Guard:
 
     def forget(self, sender: str) -> None:
         self._bounds.forget(sender)
+        self._strays.forget(sender)
         self._steps.pop(sender, None)
         self._evidence.pop(sender, None)
         if self._auditor:

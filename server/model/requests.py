@@ -52,6 +52,7 @@ class AddPush:
     fragments: int = 1
     batches: Sequence[Batch] = ()
     left: Sequence[str] = ()  # senders, since the last push; other workers may take their names
+    do_others_learn: bool = False  # of scripts: two others report a falling loss on shared data
 
 
 @dataclass(frozen=True)

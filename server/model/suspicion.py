@@ -30,7 +30,7 @@ class Suspicion:
 
     def note(self, push: Contribution, losses: list[float]) -> bool:
         """Whether the sender stands out."""
-        own = self._losses[push.sender] = self._losses.pop(push.sender, None) or deque(maxlen=_REMEMBERED_LOSSES)
+        own = self._losses[push.sender] = self._losses.pop(push.sender, deque(maxlen=_REMEMBERED_LOSSES))
         own.extend(losses)
         if losses and len(self._first_losses) < 3:
             self._first_losses.setdefault(push.sender, losses[0])
