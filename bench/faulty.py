@@ -1,55 +1,12 @@
 """Three workers on Fashion-MNIST, one of them faulty: the accuracy that is left, and who is set aside."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from entrants import started
 from faulty_job import FAULTS
-from network import free_port
 from output import markdown, parser_for, save
-
-JOB = str(Path(__file__).with_name("faulty_job.py"))
-SETTINGS = {
-    "default": (),
-    "sync": ("--mode", "sync"),
-    "sparse": ("--local-steps", 4, "--up", "topk:0.02", "--down", "topk:0.05"),
-}
-_PATIENCE_SECONDS = 1800
-Row = dict[str, Any]
-
-
-def run(setting: str, fault: str, steps: int, seed: int) -> Row:
-    gradwire, address = (sys.executable, "-m", "gradwire"), f"127.0.0.1:{free_port()}"
-    with tempfile.TemporaryDirectory() as parent:
-        folder = Path(parent, "run")
-        options = ("--min-workers", 3, "--steps", steps, "--seed", seed, "--val-every", "1h", *SETTINGS[setting])
-        commands = [(*gradwire, "serve", JOB, "--bind", address, "--out", folder, *options)]
-        for name, own in (("first", ""), ("second", ""), ("third", fault if fault in FAULTS else "")):
-            options = ("--server", address, "--name", name, "--threads", 1)
-            commands.append(("env", f"FAULT={own}", *gradwire, "work", JOB, *options))
-        words = [[*map(str, command), "--log", "quiet"] for command in commands]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with started(words, env=os.environ | {"FAULT": ""}, **quiet) as processes:
-            if processes[0].wait(_PATIENCE_SECONDS):
-                raise RuntimeError("the server failed")
-        summary = json.loads((folder / "summary.json").read_text())
-        events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return {
-        "accuracy": summary["validation"]["metrics"]["accuracy"],
-        "seconds": summary["train_seconds"],
-        "samples": summary["samples"],
-        "set_aside": {each["worker"]: each["text"] for each in summary["findings"] if each["kind"] == "set_aside"},
-        "redone": sum(event["batches"] for event in events if event["event"] == "redo"),
-        "plans": [event["plan"] for event in events if event["event"] == "plan"],
-    }
+from teams import SETTINGS, Member, Row, run_team
 
 
 def table(results: dict[str, Row]) -> str:
@@ -70,13 +27,14 @@ def plot(results: dict[str, Row]) -> Figure:
 
 def main() -> None:
     parser = parser_for("faulty", __doc__)
-    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--faults", nargs="+", choices=("none", *FAULTS), default=["none", *FAULTS])
     parser.add_argument("--steps", type=int, default=450)
     parser.add_argument("--seed", type=int, default=0)
     options, results = parser.parse_args(), dict[str, Row]()
     for setting, fault in itertools.product(options.settings, options.faults):
-        results[f"{setting}, {fault}"] = run(setting, fault, options.steps, options.seed)
+        team = [Member("first"), Member("second"), Member("third", fault if fault in FAULTS else "")]
+        results[f"{setting}, {fault}"] = run_team(setting, team, options.steps, options.seed)
         save(options.out, "faulty", results, table(results), plot(results))
     print(table(results))
 
