@@ -69,7 +69,8 @@ class Auditor:
             self._suspicion.forget_directions()
             cases.forget_audits()
         losses = [batch.told[0] for batch in request.batches if batch.told and batch.told[1]]
-        cases.note_push(sender, self._suspicion.note(push, losses) or is_outsized)
+        # While the rate warms up, a first change grows with the square of its steps. It is cut, but is no sign.
+        cases.note_push(sender, self._suspicion.note(push, losses) or (is_outsized and sender in self._last))
         last = self._last.get(sender) or _LastPush(others_loss=self._suspicion.first_loss)
         self._last[sender] = _LastPush(request.version, self._suspicion.others_loss(sender))
         self._steps += len(request.batches) / request.workers
