@@ -1,4 +1,4 @@
-"""Three workers on Fashion-MNIST, one of them faulty: the accuracy that is left, and who is set aside."""
+"""Three workers on Fashion-MNIST, one of them faulty: the accuracy that is left, and who is named."""
 
 import itertools
 
@@ -6,15 +6,15 @@ from matplotlib.figure import Figure
 
 from faulty_job import FAULTS
 from output import markdown, parser_for, save
-from teams import SETTINGS, Member, Row, run_team
+from teams import SETTINGS, Member, Row, named, run_team
 
 
 def table(results: dict[str, Row]) -> str:
     lines = [
-        [name, f"{row['accuracy']:.1%}", ", ".join(row["set_aside"]) or "nobody", row["redone"], row["samples"]]
+        [name, f"{row['accuracy']:.1%}", ", ".join(named(row)) or "nobody", row["redone"], row["samples"]]
         for name, row in results.items()
     ]
-    return markdown(["run", "accuracy", "set aside", "batches done again", "samples"], lines)
+    return markdown(["run", "accuracy", "named", "batches done again", "samples"], lines)
 
 
 def plot(results: dict[str, Row]) -> Figure:

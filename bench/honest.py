@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from guard_server import is_on
 from output import markdown, parser_for, save
-from teams import SETTINGS, Member, Row, run_team
+from teams import SETTINGS, Member, Row, named, run_team
 
 EQUAL = [Member("first"), Member("second"), Member("third")]
 UNEQUAL = [Member("first"), Member("second"), Member("slow", slowdown=4), Member("late", is_late=True)]
@@ -50,11 +50,11 @@ def table(results: dict[str, Row]) -> str:
     for name, row in results.items():
         guarded = row["runs"].get("on") or row["runs"]["switched"]
         share = sum(run["guard_seconds"] for run in guarded) / sum(run["seconds"] for run in guarded)
-        accused = ", ".join(worker for run in guarded for worker in run["set_aside"]) or "nobody"
+        accused = ", ".join(worker for run in guarded for worker in named(run)) or "nobody"
         accuracy = statistics.fmean(run["accuracy"] for run in guarded)
         figures = (f"{row['ratio']:.1%}", f"{row['error']:.1%}", f"{accuracy:.1%}", f"{share:.2%}")
         lines.append([name, *figures, sum(run["audits"] for run in guarded), accused])
-    headings = ["on / off", "standard error", "accuracy", "guard's CPU time / run's time", "audits", "set aside"]
+    headings = ["on / off", "standard error", "accuracy", "guard's CPU time / run's time", "audits", "named"]
     return markdown(["run", *headings], lines)
 
 

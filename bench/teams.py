@@ -75,6 +75,10 @@ def run_team(setting: str, team: Sequence[Member], steps: int, seed: int, guard:
         return {"accuracy": scores["accuracy"], **_describe(folder, summary), **json.loads(figures.read_text())}
 
 
+def named(run: Row) -> list[str]:
+    return [*run["set_aside"], *(f"{worker} (it stays)" for worker in run["stuck"])]
+
+
 def _describe(folder: Path, summary: Row) -> Row:
     events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return {
@@ -83,6 +87,7 @@ def _describe(folder: Path, summary: Row) -> Row:
         "batches": {name: worker["batches"] for name, worker in summary["workers"].items()},
         "findings": [each["text"] for each in summary["findings"]],
         "set_aside": {each["worker"]: each["text"] for each in summary["findings"] if each["kind"] == "set_aside"},
+        "stuck": [each["worker"] for each in summary["findings"] if each["kind"] == "stuck"],
         "redone": sum(event["batches"] for event in events if event["event"] == "redo"),
         "plans": [event["plan"] for event in events if event["event"] == "plan"],
     }

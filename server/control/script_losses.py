@@ -28,10 +28,12 @@ class Losses:
     lowest: float = math.inf
     highest: float = -math.inf
     early_peak: float = 0.0  # of their size
-    learnt_after: int = 0  # steps on shared data, once it has had a gain
+    is_shared: bool = False  # its data
+    learnt_after: int = 0  # steps, once it has had a gain
     stuck: int = 0  # steps in a row
     high: int = 0  # steps in a row, at twice its first losses
     first_high: float = 0.0  # the loss with which that row began
+    doubt: str | None = None  # what would be evidence, were its data not private
 
     @property
     def start(self) -> float:
@@ -51,7 +53,7 @@ class Losses:
 
     def note(self, loss: float, others: Sequence[Losses], is_shared: bool, is_slow: bool) -> str | None:
         """The evidence, if the loop is to be set aside."""
-        self.steps += 1
+        self.steps, self.is_shared = self.steps + 1, is_shared
         self.recent.append(loss)
         self.lowest, self.highest = min(self.lowest, loss), max(self.highest, loss)
         if self.steps <= _LASTING:
@@ -59,7 +61,7 @@ class Losses:
         if self.steps <= _FIRST:
             self.first.append(loss)
             return None
-        if is_shared and not self.learnt_after and self.gain:
+        if not self.learnt_after and self.gain:
             self.learnt_after = self.steps
         self.high = self.high + 1 if loss > 2 * max(map(abs, self.first)) else 0
         if self.high == 2:
@@ -67,7 +69,11 @@ class Losses:
         if len(others := [other for other in others if other.steps >= _FIRST]) < 2:
             return None
         found = self._has_wrong_sign(others) or self._runs_away(others, is_slow) or self._is_void(others)
-        return found or (self._is_stuck(others) if is_shared else None)
+        if found or is_shared:
+            return found or self._is_stuck(others)
+        if not is_slow and not self.doubt:
+            self.doubt = self._is_stuck(others)
+        return None
 
     def _has_wrong_sign(self, others: Sequence[Losses]) -> str | None:
         """From its first step on, which sets it apart from a log density that easy data takes below zero."""
@@ -102,15 +108,16 @@ class Losses:
     def _is_stuck(self, others: Sequence[Losses]) -> str | None:
         """Against loops that began at the same loss. One that only lags would learn as much in as many steps."""
         alike = (o for o in others if o.learnt_after and math.isclose(o.start, self.start, rel_tol=_LEARNT_SHARE))
-        ahead = [(other, gain) for other in alike if (gain := other.gain)]
+        ahead = [(other, gain) for other in alike if other.is_shared >= self.is_shared and (gain := other.gain)]
         is_stuck = len(ahead) >= _most_of(others) and all(self.recent[-1] > o.start - gain / 5 for o, gain in ahead)
         self.stuck = self.stuck + 1 if is_stuck else 0
-        if self.stuck < _LASTING or self.steps < 2 * max(other.learnt_after for other, _ in ahead):
+        patience = _LASTING if self.is_shared else 2 * _LASTING
+        if self.stuck < patience or self.steps < 2 * max(other.learnt_after for other, _ in ahead):
             return None
         theirs = statistics.median(loss for other, _ in ahead for loss in other.recent)
         return (
             f"for {self.stuck} steps its loss stayed at about {statistics.median(self.recent):.3g}, "
-            f"where the others get {theirs:.3g} on the same dataset"
+            f"where the others get {theirs:.3g}{' on the same dataset' if self.is_shared else ''}"
         )
 
 

@@ -43,7 +43,8 @@ def new_script(workers: Workers, wanted: int | None) -> Script:
 
 def do_others_learn(workers: Workers, script: Script | None) -> bool:
     """By their own word, on shared data."""
-    return script is not None and sum(bool(losses.learnt_after) for losses in _others_losses(workers, script)) >= 2
+    others = _others_losses(workers, script) if script else []
+    return sum(losses.is_shared and losses.learnt_after > 0 for losses in others) >= 2
 
 
 def _others_losses(workers: Workers, script: Script) -> list[Losses]:
@@ -88,7 +89,13 @@ class Scripts:
         if not step.weight:  # it reported no loss
             return None
         is_slow = self._workers.pace_of(worker) > _SLOW * self._workers.pace
-        return script.losses.note(step.loss, _others_losses(self._workers, script), not step.own_samples, is_slow)
+        losses, was_doubted = script.losses, bool(script.losses.doubt)
+        evidence = losses.note(step.loss, _others_losses(self._workers, script), not step.own_samples, is_slow)
+        if losses.doubt and not was_doubted:
+            text = f"{worker.name} learns nothing: {losses.doubt}. Check its labels."
+            text += " It stays in the run, since its private data may only be harder."
+            self._outbox.add(events.Notice(Finding("stuck", text, worker.name)))
+        return evidence
 
     def note_push(self, script: Script) -> None:
         script.is_away = False

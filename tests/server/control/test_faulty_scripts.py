@@ -20,9 +20,9 @@ def learning(step):
     return 0.3 + 2 * math.exp(-step / 20)
 
 
-def verdicts(third, is_shared, others=learning, every=(1, 1, 1), joins_at=0, noise=0.2):
+def verdicts(third, is_shared, others=learning, every=(1, 1, 1), joins_at=0, noise=0.2, loops=None):
     """Three loops, each of which steps at `every`th tick. The curves give a loop's loss at a step of its own."""
-    lots, loops, found = random.Random(0), [Losses(), Losses(), Losses()], {}
+    lots, loops, found = random.Random(0), loops or [Losses(), Losses(), Losses()], {}
     for tick, (index, own) in itertools.product(range(600), enumerate(loops)):
         if tick % every[index] == 0 and index not in found and (index < 2 or tick >= joins_at):
             loss = (others, others, third)[index](own.steps) * lots.lognormvariate(0, noise)
@@ -75,6 +75,29 @@ def test_honest_losses_are_no_evidence(third, is_shared, fields):
     assert verdicts(third, is_shared, **fields) == {}
 
 
+@pytest.mark.parametrize(
+    ("third", "every", "is_doubted"),
+    [
+        pytest.param(lambda step: 2.4, 1, True, id="it stays at its start"),
+        pytest.param(lambda step: 2.4, 5, False, id="a slow loop's classes are forgotten"),
+        pytest.param(lambda step: learning(step / 10), 1, False, id="it learns ten times slower"),
+        pytest.param(lambda step: 10 * learning(step), 1, False, id="another scale"),
+    ],
+)
+def test_private_data_on_which_nothing_is_learnt_is_only_doubted(third, every, is_doubted):
+    loops = [Losses(), Losses(), Losses()]
+    assert verdicts(third, False, every=(1, 1, every), noise=0.05, loops=loops) == {}
+    assert [bool(each.doubt) for each in loops] == [False, False, is_doubted]
+
+
+def test_a_loop_on_shared_data_is_not_held_against_loops_on_private_data():
+    own, others = Losses(), [Losses(), Losses()]
+    for step in range(200):
+        for other in others:
+            other.note(learning(step), [], False, False)
+        assert own.note(2.4, others, True, False) is None
+
+
 def test_of_two_loops_neither_is_accused():
     own, other = Losses(), Losses()
     for step in range(100):
@@ -124,6 +147,20 @@ def test_a_faulty_loop_is_named_and_its_steps_do_not_count(is_shared, fault):
     assert samples["faulty"] == 0 and samples["a"] + samples["b"] == summary["samples"]
     assert [event["worker"] for event in read_events(cluster.folder, "redo")] == ["faulty"]
     assert accuracy(models[0]) > 0.85
+
+
+def test_a_loop_that_learns_nothing_on_private_data_is_named_and_stays(monkeypatch):
+    monkeypatch.setattr("gradwire.server.control.scripts._SLOW", math.inf)  # threads take turns unevenly
+    with Cluster(None, min_workers=3, local_steps=2) as cluster:
+        loops = [in_thread(loop, where(cluster), name, False) for name in "ab"]
+        loops.append(in_thread(loop, where(cluster), "stuck", False, lambda loss: loss - loss.detach() + math.log(4)))
+        wait_until(lambda: cluster.seen("finding", kind="stuck"))
+        train_on(cluster, 3_000)
+        summary = cluster.finish()
+        for each in loops:
+            each.result(PATIENCE)
+    named = [(each["kind"], each["worker"]) for each in summary["findings"] if each["kind"] in ("stuck", "set_aside")]
+    assert named == [("stuck", "stuck")]
 
 
 def test_loops_that_each_hold_other_classes_are_left_alone():
