@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--pace", nargs="*", choices=SETTINGS, default=["default", "sync", "async", "skewed"])
     parser.add_argument("--steps", type=int, default=900, help="of a run for quality")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--pace-steps", type=int, default=6000)
+    parser.add_argument("--pace-steps", type=int, default=18000)
     options, results = parser.parse_args(), dict[str, Row]()
     if options.seeds < 2 or options.pace_steps < 1500:
         parser.error("a standard error needs 2 --seeds and 1500 --pace-steps, or more")
