@@ -80,9 +80,14 @@ def run_gradwire(
         return describe_run(folder) | ({"bytes": sent} if sent else {})
 
 
-def describe_run(folder: Path) -> dict[str, Any]:
+def read_run(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Its summary and its events."""
     summary = json.loads((folder / "summary.json").read_text())
-    events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return summary, [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def describe_run(folder: Path) -> dict[str, Any]:
+    summary, events = read_run(folder)
     workers = summary["workers"].values()
     kinds = ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes", "control_bytes")
     totalled = (

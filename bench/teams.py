@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from entrants import started
+from entrants import read_run, started
 from network import free_port
 
 BASE_JOB, _JOB, _SCRIPT, _SERVER = (
@@ -70,17 +70,16 @@ def run_team(setting: str, team: Sequence[Member], steps: int, seed: int, guard:
             workers.append(start(*own, sys.executable, *work))
         if workers[0].wait(_PATIENCE_SECONDS) or server.wait(_PATIENCE_SECONDS):
             raise RuntimeError(f"the first worker or the server failed:\n{log.read_text()}")
-        summary = json.loads((folder / "summary.json").read_text())
+        summary, events = read_run(folder)
         scores = summary["validation"]["metrics"] if is_job else json.loads(scored.read_text())
-        return {"accuracy": scores["accuracy"], **_describe(folder, summary), **json.loads(figures.read_text())}
+        return {"accuracy": scores["accuracy"], **_describe(summary, events), **json.loads(figures.read_text())}
 
 
 def named(run: Row) -> list[str]:
     return [*run["set_aside"], *(f"{worker} (it stays)" for worker in run["stuck"])]
 
 
-def _describe(folder: Path, summary: Row) -> Row:
-    events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+def _describe(summary: Row, events: list[Row]) -> Row:
     return {
         "seconds": summary["train_seconds"],
         "samples": summary["samples"],

@@ -92,9 +92,22 @@ class Pushes:
         period = max(pacing.period(plan, self._workers), pacing.transfer_seconds(worker, self._log.round_bytes))
         self._rounds.enter(opened, HeldPush(worker, push, tickets, self.age_of(push)), now, period)
         left, self._left = self._left, []
-        for_audit = (worker.name, len(self._workers.present), self._rounds.applied, self._fragments, batches, left)
-        request = (opened.id, opened.plan, push, body, max(1, samples), is_believed, *for_audit)
-        self._outbox.add(requests.AddPush(*request, scripts.do_others_learn(self._workers, worker.script)))
+        request = requests.AddPush(
+            opened.id,
+            opened.plan,
+            push,
+            body,
+            max(1, samples),
+            is_believed,
+            sender=worker.name,
+            workers=len(self._workers.present),
+            version=self._rounds.applied,
+            fragments=self._fragments,
+            batches=batches,
+            left=left,
+            do_others_learn=scripts.do_others_learn(self._workers, worker.script),
+        )
+        self._outbox.add(request)
         if plan.closing == "push":
             self._close(opened)
 

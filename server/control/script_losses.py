@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gradwire.server.model.requests import most_of
+
 _FIRST, _RECENT, _LASTING = 4, 16, 32  # steps
 _FAR_FACTOR = 5.0
 # Of the others' early losses. The model may rightly forget the classes that only a slow loop has.
@@ -68,16 +70,19 @@ class Losses:
             self.first_high = max(loss, self.recent[-2])
         if len(others := [other for other in others if other.steps >= _FIRST]) < 2:
             return None
-        found = self._has_wrong_sign(others) or self._runs_away(others, is_slow) or self._is_void(others)
-        if found or is_shared:
-            return found or self._is_stuck(others)
+        if found := self._has_wrong_sign(others) or self._runs_away(others, is_slow) or self._is_void(others):
+            return found
+        if is_shared:
+            return self._is_stuck(others)
         if not is_slow and not self.doubt:
             self.doubt = self._is_stuck(others)
         return None
 
     def _has_wrong_sign(self, others: Sequence[Losses]) -> str | None:
         """From its first step on, which sets it apart from a log density that easy data takes below zero."""
-        if self.highest >= 0 or len(positive := [other for other in others if other.lowest >= 0]) < _most_of(others):
+        if self.highest >= 0:
+            return None
+        if len(positive := [other for other in others if other.lowest >= 0]) < most_of(len(others)):
             return None
         start = max(-self.start, statistics.median_high(other.start for other in positive))
         if max(self._latest) > -_FAR_FACTOR * start:
@@ -101,15 +106,16 @@ class Losses:
     def _is_void(self, others: Sequence[Losses]) -> str | None:
         if self.lowest or self.highest or self.steps < _LASTING:
             return None
-        if sum(all(other.recent) for other in others) < _most_of(others):
+        if sum(all(other.recent) for other in others) < most_of(len(others)):
             return None
         return f"its loss was exactly zero in all of its {self.steps} steps, and the others' was not"
 
     def _is_stuck(self, others: Sequence[Losses]) -> str | None:
         """Against loops that began at the same loss. One that only lags would learn as much in as many steps."""
         alike = (o for o in others if o.learnt_after and math.isclose(o.start, self.start, rel_tol=_LEARNT_SHARE))
-        ahead = [(other, gain) for other in alike if other.is_shared >= self.is_shared and (gain := other.gain)]
-        is_stuck = len(ahead) >= _most_of(others) and all(self.recent[-1] > o.start - gain / 5 for o, gain in ahead)
+        ahead = [(o, gain) for o in alike if (o.is_shared or not self.is_shared) and (gain := o.gain)]
+        are_most_ahead = len(ahead) >= most_of(len(others))
+        is_stuck = are_most_ahead and all(self.recent[-1] > o.start - gain / 5 for o, gain in ahead)
         self.stuck = self.stuck + 1 if is_stuck else 0
         patience = _LASTING if self.is_shared else 2 * _LASTING
         if self.stuck < patience or self.steps < 2 * max(other.learnt_after for other, _ in ahead):
@@ -119,7 +125,3 @@ class Losses:
             f"for {self.stuck} steps its loss stayed at about {statistics.median(self.recent):.3g}, "
             f"where the others get {theirs:.3g}{' on the same dataset' if self.is_shared else ''}"
         )
-
-
-def _most_of(others: Sequence[Losses]) -> int:
-    return max(2, len(others) // 2 + 1)

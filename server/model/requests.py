@@ -16,6 +16,11 @@ from gradwire.protocol.messages import Push
 MAJORITY = 3  # the fewest workers among whom one can be outvoted
 
 
+def most_of(others: int) -> int:
+    """How many of a worker's peers it takes to outvote it."""
+    return max(MAJORITY - 1, others // 2 + 1)
+
+
 @dataclass(frozen=True)
 class Publication:
     fragment: int | None

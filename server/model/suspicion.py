@@ -8,6 +8,7 @@ from collections import deque
 
 from gradwire.server.model.checking import Contribution
 from gradwire.server.model.directions import Directions
+from gradwire.server.model.requests import most_of
 
 _REMEMBERED_LOSSES = 16
 _HIGH_LOSSES, _LOW_LOSSES = 5, 2  # in a row
@@ -36,7 +37,7 @@ class Suspicion:
             self._first_losses.setdefault(push.sender, losses[0])
         others = self._others(push.sender)
         odd_to = sum(_has_odd_losses(own, theirs) for theirs in others) if losses else 0
-        return bool(self._directions.note(push)) or odd_to >= max(2, len(others) // 2 + 1)
+        return bool(self._directions.note(push)) or odd_to >= most_of(len(others))
 
     def forget(self, sender: str) -> None:
         self._losses.pop(sender, None)
