@@ -1,7 +1,7 @@
-"""The job of teams.py as a plain loop: team_script.py shared|private|skewed STEPS OWN_STEPS SEED RESULT.json
+"""The job of teams.py as a plain loop: team_script.py shared|silent|private|skewed STEPS OWN_STEPS SEED RESULT.json
 
 With `private` data, each loop draws from a random third of the samples. With `skewed`, it has most of three or
-four classes and little of the others.
+four classes and little of the others. `silent` loops share the data and report no loss.
 """
 
 import json
@@ -55,14 +55,15 @@ def main(sharing: str, steps: int, own_steps: int, seed: int, result: Path) -> N
         optimizer, lambda step: max(0.05, rate_factor("linear", job.warmup, step / own_steps, (step + 1) / own_steps))
     )
     with gradwire.join(model, optimizer, batch_size=10**9 if os.environ["FAULT"] == "weight" else size) as run:
-        if sharing == "shared":
+        if sharing in ("shared", "silent"):
             batches = run.batches(Subset(data, range(min(len(data), steps * size))), size)
         else:
             batches = private_batches(data, run.index, _SKEW * (sharing == "skewed"), own_steps, size)
         for batch in batches:
             loss = loss_of(job, model, job.transform(batch, True))
             loss.backward()
-            run.report(loss)
+            if sharing != "silent":
+                run.report(loss)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()

@@ -23,7 +23,7 @@ _JOB_FLAGS = {
     "async": ("--mode", "async"),
     "sparse": ("--local-steps", 4, "--up", "topk:0.02", "--down", "topk:0.05"),
 }
-SETTINGS = (*_JOB_FLAGS, "shared", "private", "skewed")  # the last three are scripts, by their data
+SETTINGS = (*_JOB_FLAGS, "shared", "silent", "private", "skewed")  # the last four are scripts
 _PATIENCE_SECONDS = 1800
 Row = dict[str, Any]
 
@@ -76,7 +76,7 @@ def run_team(setting: str, team: Sequence[Member], steps: int, seed: int, guard:
 
 
 def named(run: Row) -> list[str]:
-    return [*run["set_aside"], *(f"{worker} (it stays)" for worker in run["stuck"])]
+    return [*run["set_aside"], *(f"{worker} (it stays)" for worker in run["doubted"])]
 
 
 def _describe(summary: Row, events: list[Row]) -> Row:
@@ -86,7 +86,7 @@ def _describe(summary: Row, events: list[Row]) -> Row:
         "batches": {name: worker["batches"] for name, worker in summary["workers"].items()},
         "findings": [each["text"] for each in summary["findings"]],
         "set_aside": {each["worker"]: each["text"] for each in summary["findings"] if each["kind"] == "set_aside"},
-        "stuck": [each["worker"] for each in summary["findings"] if each["kind"] == "stuck"],
+        "doubted": [each["worker"] for each in summary["findings"] if each["kind"] in ("stuck", "suspect")],
         "redone": sum(event["batches"] for event in events if event["event"] == "redo"),
         "plans": [event["plan"] for event in events if event["event"] == "plan"],
     }

@@ -196,6 +196,8 @@ class Coordinator:
                 held = self._pushes.on_checked(answer)
                 if answer.refusal is None:
                     self._membership.accept_push(held.worker, held.age)
+                    if answer.doubt:
+                        self._scripts.note_stray(held.worker, answer.doubt)
                 elif answer.is_harmful:
                     self._membership.set_aside(held.worker, answer.refusal, is_harmful=True)
                 elif held.push.term == held.worker.term.number:

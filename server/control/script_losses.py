@@ -17,6 +17,7 @@ _FIRST, _RECENT, _LASTING = 4, 16, 32  # steps
 _FAR_FACTOR = 5.0
 # Of the others' early losses. The model may rightly forget the classes that only a slow loop has.
 _RUNAWAY_FACTOR, _SLOW_FACTOR = 10.0, 100.0
+_SCALE_FACTOR = 30.0
 _LEARNT_SHARE = 0.25  # of the first losses
 
 
@@ -36,6 +37,7 @@ class Losses:
     high: int = 0  # steps in a row, at twice its first losses
     first_high: float = 0.0  # the loss with which that row began
     doubt: str | None = None  # what would be evidence, were its data not private
+    odd_scale: str | None = None  # no evidence either: loops may divide their losses differently
 
     @property
     def start(self) -> float:
@@ -73,6 +75,8 @@ class Losses:
         if found := self._has_wrong_sign(others) or self._runs_away(others, is_slow) or self._is_void(others):
             return found
         if is_shared:
+            if not is_slow and not self.odd_scale and not self.steps % _LASTING:
+                self.odd_scale = self._is_out_of_scale(others)
             return self._is_stuck(others)
         if not is_slow and not self.doubt:
             self.doubt = self._is_stuck(others)
@@ -109,6 +113,14 @@ class Losses:
         if sum(all(other.recent) for other in others) < most_of(len(others)):
             return None
         return f"its loss was exactly zero in all of its {self.steps} steps, and the others' was not"
+
+    def _is_out_of_scale(self, others: Sequence[Losses]) -> str | None:
+        own = statistics.median(self.recent)
+        levels = (statistics.median(o.recent) for o in others if o.is_shared and len(o.recent) == _RECENT)
+        lower = [level for level in levels if 0 < _SCALE_FACTOR * level <= own]
+        if len(lower) < most_of(len(others)):
+            return None
+        return f"its loss is about {own:.3g}, where the others get {statistics.median(lower):.3g} on the same dataset"
 
     def _is_stuck(self, others: Sequence[Losses]) -> str | None:
         """Against loops that began at the same loss. One that only lags would learn as much in as many steps."""

@@ -41,9 +41,11 @@ def new_script(workers: Workers, wanted: int | None) -> Script:
     return Script(next(index for index in itertools.count() if index not in taken) if wanted is None else wanted)
 
 
-def do_others_learn(workers: Workers, script: Script | None) -> bool:
-    """By their own word, on shared data."""
+def do_others_learn(workers: Workers, script: Script | None) -> bool | None:
+    """By their own word, on shared data. None unless two of them report a loss."""
     others = _others_losses(workers, script) if script else []
+    if sum(losses.steps > 0 for losses in others) < 2:
+        return None
     return sum(losses.is_shared and losses.learnt_after > 0 for losses in others) >= 2
 
 
@@ -89,13 +91,23 @@ class Scripts:
         if not step.weight:  # it reported no loss
             return None
         is_slow = self._workers.pace_of(worker) > _SLOW * self._workers.pace
-        losses, was_doubted = script.losses, bool(script.losses.doubt)
+        losses = script.losses
+        was_doubted, was_odd = bool(losses.doubt), bool(losses.odd_scale)
         evidence = losses.note(step.loss, _others_losses(self._workers, script), not step.own_samples, is_slow)
         if losses.doubt and not was_doubted:
             text = f"{worker.name} learns nothing: {losses.doubt}. Check its labels."
             text += " It stays in the run, since its private data may only be harder."
             self._outbox.add(events.Notice(Finding("stuck", text, worker.name)))
+        if losses.odd_scale and not was_odd and not evidence:
+            self._suspect(worker, losses.odd_scale, "it may only scale its loss in another way")
         return evidence
+
+    def note_stray(self, worker: WorkerState, sign: str) -> None:
+        self._suspect(worker, sign, "without run.report(loss) in every loop, a fault cannot be told from chance")
+
+    def _suspect(self, worker: WorkerState, sign: str, excuse: str) -> None:
+        text = f"{worker.name} may be faulty: {sign}. It stays in the run, since {excuse}. Check the trained model."
+        self._outbox.add(events.Notice(Finding("suspect", text, worker.name)))
 
     def note_push(self, script: Script) -> None:
         script.is_away = False

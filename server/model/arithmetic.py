@@ -73,7 +73,7 @@ class Arithmetic:
             )
         if admitted:
             self._gather(request.round, admitted, request.plan)
-        return requests.PushAdded()
+        return requests.PushAdded(doubt=self._guard.take_doubt() if self._guard else None)
 
     def _gather(self, round_id: int, contribution: Contribution, plan: Plan) -> None:
         self._rounds[round_id] = self._model.gather(self._rounds.get(round_id), contribution, plan)

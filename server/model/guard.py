@@ -66,6 +66,10 @@ class Guard:
         self._held[request.round].append(measured)
         return None
 
+    def take_doubt(self) -> str | None:
+        """Against the sender of the push that was just admitted."""
+        return self._strays.take_doubt()
+
     def release(self, round_id: int) -> list[Contribution]:
         return [self._bounded(measured) for measured in self._held.pop(round_id, ())]
 

@@ -57,7 +57,7 @@ class AddPush:
     fragments: int = 1
     batches: Sequence[Batch] = ()
     left: Sequence[str] = ()  # senders, since the last push; other workers may take their names
-    do_others_learn: bool = False  # of scripts: two others report a falling loss on shared data
+    do_others_learn: bool | None = None  # of scripts: two others report a falling loss; None if they report none
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class PushAdded:
     refusal: str | None = None
     is_absurd: bool = False
     is_harmful: bool = False  # the refusal is the evidence on which its sender is to be set aside
+    doubt: str | None = None  # a sign against its sender that is too weak for that
 
 
 @dataclass(frozen=True)

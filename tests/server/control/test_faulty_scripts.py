@@ -90,6 +90,22 @@ def test_private_data_on_which_nothing_is_learnt_is_only_doubted(third, every, i
     assert [bool(each.doubt) for each in loops] == [False, False, is_doubted]
 
 
+@pytest.mark.parametrize(
+    ("scale", "is_shared", "fields", "is_odd"),
+    [
+        (100, True, {}, True),
+        (8, True, {}, False),
+        (100, False, {}, False),
+        (100, True, {"every": (1, 1, 5)}, False),
+        (1, True, {"joins_at": 300}, False),
+    ],
+)
+def test_a_loss_far_out_of_scale_on_shared_data_is_only_doubted(scale, is_shared, fields, is_odd):
+    loops = [Losses(), Losses(), Losses()]
+    assert verdicts(lambda step: scale * learning(step), is_shared, loops=loops, **fields) == {}
+    assert [bool(each.odd_scale) for each in loops] == [False, False, is_odd]
+
+
 def test_a_loop_on_shared_data_is_not_held_against_loops_on_private_data():
     own, others = Losses(), [Losses(), Losses()]
     for step in range(200):
@@ -104,7 +120,7 @@ def test_of_two_loops_neither_is_accused():
         assert other.note(learning(step), [own], True, False) is own.note(1.3**step, [other], True, False) is None
 
 
-def loop(settings, name, is_shared, spoil=lambda loss: loss, keeps=lambda labels: labels >= 0):
+def loop(settings, name, is_shared, spoil=lambda loss: loss, keeps=lambda labels: labels >= 0, reports=True):
     """It trains until the server stops it."""
     model, (inputs, labels) = mlp(), toy_job.points(200_000, seed=1).tensors
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -115,7 +131,8 @@ def loop(settings, name, is_shared, spoil=lambda loss: loss, keeps=lambda labels
             loss = spoil(functional.cross_entropy(model(inputs[rows]), labels[rows]))
             optimizer.zero_grad()
             loss.backward()
-            run.report(loss)
+            if reports:
+                run.report(loss)
             optimizer.step()
     return model
 
@@ -161,6 +178,28 @@ def test_a_loop_that_learns_nothing_on_private_data_is_named_and_stays(monkeypat
             each.result(PATIENCE)
     named = [(each["kind"], each["worker"]) for each in summary["findings"] if each["kind"] in ("stuck", "set_aside")]
     assert named == [("stuck", "stuck")]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reports", "words"),
+    [(lambda loss: 1000 * loss, True, "its loss is about"), (FAULTS["flipped"], False, "run.report(loss)")],
+    ids=["scaled", "flipped with no losses"],
+)
+def test_a_suspect_on_shared_data_is_named_and_stays(monkeypatch, spoil, reports, words):
+    # Threads take turns unevenly.
+    monkeypatch.setattr("gradwire.server.control.scripts._SLOW", math.inf)
+    monkeypatch.setattr("gradwire.server.model.strays._LIKE_PACE", 1e9)
+    monkeypatch.setattr("gradwire.server.model.strays._BLIND_COMPARISONS", 2)
+    with Cluster(None, min_workers=3, local_steps=2) as cluster:
+        loops = [in_thread(loop, where(cluster), name, True, reports=reports) for name in "ab"]
+        loops.append(in_thread(loop, where(cluster), "odd", True, spoil, reports=reports))
+        wait_until(lambda: cluster.seen("finding", kind="suspect", worker="odd"))
+        train_on(cluster, 3_000)
+        summary = cluster.finish()
+        for each in loops:
+            each.result(PATIENCE)
+    (finding,) = (each for each in summary["findings"] if each["worker"] == "odd" and each["kind"] == "suspect")
+    assert words in finding["text"] and summary["workers"]["odd"]["samples"] > 0
 
 
 def test_loops_that_each_hold_other_classes_are_left_alone():

@@ -58,3 +58,13 @@ def test_a_script_is_named_by_direction_only_beside_like_ones_that_learn(is_shar
         request = SimpleNamespace(push=push, batches=[None] * own * is_shared, do_others_learn=do_others_learn)
         named |= {sender} if strays.check(request, pushes.of(sender, share)) else set()
     assert named == ({"c"} if is_named else set())
+
+
+@pytest.mark.parametrize(("share", "do_others_learn", "doubted"), [(-1, None, ["c"]), (-1, False, []), (1, None, [])])
+def test_where_no_losses_are_reported_a_stray_script_is_doubted_once_and_stays(share, do_others_learn, doubted):
+    strays, pushes, found = Strays(), Pushes(), []
+    request = SimpleNamespace(push=SimpleNamespace(own_batches=0), batches=[None], do_others_learn=do_others_learn)
+    for _, (sender, own) in itertools.product(range(40), [("a", 1), ("b", 1), ("c", share)]):
+        assert strays.check(request, pushes.of(sender, own)) is None
+        found += [sender] if strays.take_doubt() else []
+    assert found == doubted
