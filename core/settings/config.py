@@ -21,7 +21,7 @@ def gather_settings(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user chose in any way, checked. `given` may name a file under `config`."""
     flags = {name: value for name, value in given.items() if name != "config"}
     chosen = read_config(Path(given["config"]), command) if given.get("config") else {}
-    chosen |= read_settings(command, {"token": os.environ.get(TOKEN_VARIABLE) or None})
+    chosen |= read_settings(command, {"token": os.environ.get(TOKEN_VARIABLE, "").strip() or None})
     chosen = overlay(chosen, read_settings(command, flags))
     is_closed = command == "run" and "bind" not in chosen and not chosen.get("resume")  # or it may be remembered
     if is_closed and chosen.get("min_workers", 0) > (workers := Settings(**chosen).workers):
@@ -48,7 +48,7 @@ def read_config(path: Path, command: str) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError, TOMLKitError) as error:
         raise UsageError(f"cannot read the config file {path}: {error}") from None
     version = content.pop("format", CONFIG_FORMAT)
-    if version != CONFIG_FORMAT:
+    if str(version).strip() not in (str(CONFIG_FORMAT), f"{CONFIG_FORMAT}.0"):  # like any number here, it may be quoted
         raise UsageError(f"{path} has config format {version!r}, and this gradwire reads format {CONFIG_FORMAT}")
     chosen = {}
     for key, value in content.items():

@@ -123,12 +123,12 @@ class Settings:
     skip_batches: int = _setting(0, _count_or_zero, SERVER, "N",
         "batches that may fail on every worker and be skipped before the run fails")
 
-    token: str | None = _setting(None, values.path, ALL, "TOKEN",
+    token: str | None = _setting(None, values.token, ALL, "TOKEN",
         "a token or the path of its file (also GRADWIRE_TOKEN)", remembered=False)
     insecure: bool = _setting(False, values.switch, SERVER, "",
-        "listen beyond loopback with no token and no encryption")
+        "let in anyone who can reach the port, with no token and no encryption")
     ship: list[str] | None = _setting(None, values.patterns, SERVER, "PATTERN",
-        "also send these files of the job's folder to workers that have no copy; repeat for more")
+        "send these files of the job's folder, besides its code, to workers that have no copy; repeat for more")
     no_ship: list[str] | None = _setting(None, values.patterns, SERVER, "PATTERN", "never send these files")
     timeout: float = _setting(30.0, values.timeout, ALL, "TIME",
         "silence after which a peer counts as gone, and the least time a lease may take")

@@ -144,6 +144,11 @@ def path(value: Any) -> str:
     return written
 
 
+def token(value: Any) -> str:
+    """Or its file. A pasted one may run over several lines."""
+    return path(re.sub(r"[\t\r\n]", " ", value) if isinstance(value, str) else value)
+
+
 def text(value: Any) -> str:
     return _sendable(path(value))
 

@@ -32,6 +32,11 @@ def test_a_flag_beats_the_environment_which_beats_the_file(monkeypatch):
     assert read(CONFIG, args=["depth=2"])["args"] == {"hidden_size": "8", "depth": "2"}
 
 
+@pytest.mark.parametrize("version", ["1", '"1"', "1.0", "' 1'"])
+def test_the_format_may_be_quoted_as_any_number_may(version):
+    assert read(f"format = {version}\n{CONFIG}") == EXPECTED
+
+
 def test_a_written_config_reads_back():
     assert read(format_config(EXPECTED)) == EXPECTED
 
@@ -46,6 +51,7 @@ def test_a_written_config_reads_back():
         ("mode = sync", "cannot read the config file run.toml.*line 1"),
         ('out = "C:\\new\\runs"', "Windows path"),
         ("format = 2", "config format 2"),
+        ("format = true", "config format True"),
         (b"# r\xe9glages", "save it as UTF-8"),
     ],
 )
