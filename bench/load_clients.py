@@ -11,6 +11,7 @@ import zmq
 from gradwire.core.records import Figures, Memory
 from gradwire.protocol import messages
 from gradwire.protocol.stream import HEADER, Frame, Stream, frame, read_header
+from gradwire.protocol.user_secret import own_keys
 
 _PING_SECONDS = 1.0
 _TICK_MS = 5
@@ -162,7 +163,10 @@ def connected(address: str, count: int, model: Model, step_seconds: float) -> It
     context = zmq.Context()
     try:
         sockets = [context.socket(zmq.DEALER) for _ in range(count)]
+        keys = own_keys()
+        assert keys, "the server lets in its user by a secret in their config folder"
         for socket in sockets:
+            keys.token.present_on(socket)
             socket.connect(f"tcp://{address}")
         yield Swarm([Client(f"client-{index}", socket, model, step_seconds) for index, socket in enumerate(sockets)])
     finally:

@@ -13,10 +13,11 @@ import psutil
 from gradwire.core.job.bundle import Bundle
 from gradwire.core.job.source import JobSource
 from gradwire.core.settings.address import Address
-from gradwire.core.settings.declared import as_flags
+from gradwire.core.settings.declared import DECLARED, as_flags
 from gradwire.core.text import command_line
 
-_OF_THIS_MACHINE = ("on", "address", "link", "device", "threads")
+_NOT_REPEATED = ("out", "resume", "token", "deadline")  # the folder keeps the token, and the deadline will have passed
+_WHO_CAN_JOIN = ("bind", "insecure")
 _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "vEthernet")
 
 
@@ -39,9 +40,21 @@ def join_call(address: Address, token: str | None) -> str:
     return f"gradwire.join(model, optimizer, server={str(reachable(address))!r}{f', token={token!r}' if token else ''})"
 
 
-def resume_command(command: str, job: str, folder: Path, given: Mapping[str, Any], script: Sequence[str] = ()) -> str:
-    """The run folder remembers the settings, but not those that concern this machine."""
-    flags = as_flags({name: given[name] for name in _OF_THIS_MACHINE if name in given})
+def invite_command(folder: Path) -> str:
+    return command_line(["gradwire", "control", str(folder), "invite", "NAME"])
+
+
+def resume_command(
+    command: str,
+    job: str,
+    folder: Path,
+    given: Mapping[str, Any],
+    chosen: Mapping[str, Any],
+    script: Sequence[str] = (),
+) -> str:
+    """With what was `given` and the run folder does not remember. Who can join is shown, even if only remembered."""
+    forgotten = {name: given[name] for name in given if not DECLARED[name].remembered and name not in _NOT_REPEATED}
+    flags = as_flags({name: chosen[name] for name in _WHO_CAN_JOIN if name in chosen} | forgotten)
     words = ["launch", script[0]] if script else [command, *filter(None, [_nearby(job)])]
     own = ["--", *script[1:]] if script[1:] else []
     return command_line(["gradwire", *words, *flags, "--out", str(folder), "--resume", *own])

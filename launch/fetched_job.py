@@ -19,11 +19,13 @@ import platformdirs
 
 from gradwire.core.errors import GradwireError, JobDiffersError, UsageError
 from gradwire.core.job.source import JobSource, open_job
+from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import command_line, format_bytes, printable
 from gradwire.monitor.terminal import Terminal
 from gradwire.protocol.messages import Code
 from gradwire.protocol.tokens import Token
+from gradwire.protocol.user_secret import own_keys
 from gradwire.worker.fetcher import Fetcher
 
 _DISTRIBUTION = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
@@ -38,10 +40,7 @@ def work_on_fetched_job(chosen: Mapping[str, Any], work: Callable[[JobSource, Ma
     settings = Settings(**chosen)
     if not settings.trust_code and not (sys.stdin and sys.stdin.isatty()):
         raise UsageError(_NO_CONSENT)
-    chosen = {
-        **chosen,
-        **({"token": Token.read(settings.token).text()} if settings.token else {}),
-    }  # it may be a relative path
+    chosen = {**chosen, "token": _token_that_proves_the_server(settings).text()}  # it may have been a relative path
     earlier: tuple[Path, JobDiffersError] | None = None
     while True:
         with Terminal(settings.log):
@@ -59,6 +58,15 @@ def work_on_fetched_job(chosen: Mapping[str, Any], work: Callable[[JobSource, Ma
                 return work(source, chosen)
         except JobDiffersError as error:
             earlier = (folder, error)
+
+
+def _token_that_proves_the_server(settings: Settings) -> Token:
+    """Any user of a machine may listen on its loopback, so being there proves nothing."""
+    if settings.token:
+        return Token.read(settings.token)
+    if Address.parse(settings.server).is_loopback() and (keys := own_keys()):
+        return keys.token
+    raise UsageError("with no job, `work` runs the server's code, so it needs the --token that proves who that is")
 
 
 def _folder_for(files: Mapping[str, bytes]) -> Path:

@@ -87,7 +87,7 @@ def placed_workers(
         if settings.link:
             address = stack.enter_context(contextlib.closing(Shaper(address, *link_figures(settings.link)))).address
         shared = {name: value for name, value in chosen.items() if name in _PASSED_ON}
-        shared |= {"server": str(address), "log": "quiet", "token": server.keys.token.text() if server.keys else None}
+        shared |= {"server": str(address), "log": "quiet", "token": _token_for_workers(server, settings)}
         workers = [{**shared, "name": f"worker-{number}"} for number in range(1, settings.workers + 1)]
         if settings.on == "ray":
             from gradwire.launch.ray.workers import RayWorker
@@ -106,6 +106,13 @@ def placed_workers(
             pool.wait()
             for name in (name for name, ended in late.items() if ended.code and name in server.stayed_to_the_end):
                 raise GradwireError(f"the run is saved, but afterwards {late[name].as_error(name)}")
+
+
+def _token_for_workers(server: Server, settings: Settings) -> str | None:
+    """The user's secret outlasts the run, so it does not pass through Ray. Their workers there read it themselves."""
+    if server.keys is None or (server.keys.is_own and settings.on == "ray"):
+        return None
+    return server.keys.token.text()
 
 
 def _sharing_this_machine(workers: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -14,7 +14,7 @@ from gradwire.core.job.source import JobSource
 from gradwire.core.records import Snapshot
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
-from gradwire.launch.commands import resume_command, ways_to_join
+from gradwire.launch.commands import invite_command, resume_command, ways_to_join
 from gradwire.launch.placement import default_address, placed_workers
 from gradwire.launch.processes.interrupts import stop_with_parent, stopping_on_signal
 from gradwire.launch.startup import started_server
@@ -56,7 +56,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any], script: Seq
         log.info("run folder: %s", folder.path)
         if is_open_to_others:
             _invite(terminal, server, source, folder)
-        elif not server.keys:
+        elif not server.keys or server.keys.is_own:
             log.info("for its figures: gradwire status --server %s", server.address)
         try:
             with contextlib.ExitStack() as running:
@@ -65,7 +65,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any], script: Seq
                 running.enter_context(terminal.following(lambda: server.snapshot, settings.plain))
                 return server.run(callbacks)
         finally:
-            resume = resume_command(command, source.argument, folder.path, given, script)
+            resume = resume_command(command, source.argument, folder.path, given, chosen, script)
             _sign_off(terminal, server, settings, resume, folder)
 
 
@@ -81,11 +81,13 @@ def _finished_summary(folder: RunFolder, chosen: Mapping[str, Any]) -> dict[str,
 
 def _invite(terminal: Terminal, server: Server, source: JobSource, folder: RunFolder) -> None:
     token = None
-    if server.keys:  # output that is not a terminal ends up in logs
-        token = server.keys.token.text() if terminal.is_interactive else str(token_path(folder.path).resolve())
-    elif not server.address.is_loopback():
+    if server.keys is None:
         log.warning("--insecure: anyone who can reach %s can read the data and change the model", server.address)
+    elif not server.keys.is_own:  # output that is not a terminal ends up in logs
+        token = server.keys.token.text() if terminal.is_interactive else str(token_path(folder.path).resolve())
     terminal.say(f"Listening on {server.address}. {ways_to_join(source, server.address, token, server.bundle)}")
+    if server.keys and server.keys.is_own:
+        terminal.say(f"Other users, and workers behind a tunnel, need a token:\n  {invite_command(folder.path)}")
 
 
 def _sign_off(terminal: Terminal, server: Server, settings: Settings, resume: str, folder: RunFolder) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hmac
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -45,11 +46,16 @@ def started_server(
         stack.enter_context(staying_awake())
         server = stack.enter_context(contextlib.closing(Server(Preparation(source, chosen, folder, endless), address)))
         if web:
-            web.show(folder.path.resolve().name, lambda: server.snapshot)
-            say(f"The report is at http://{reachable(web.address)}/")
+            web.show(folder.path.resolve().name, lambda: server.snapshot, _page_token(server) if web.is_private else "")
+            say(f"The report is at http://{reachable(web.address)}{web.path}")
             if not web.is_private:
                 log.warning("--web: anyone who can reach %s can read the run's figures", web.address)
         yield server, [announce, *_exports(settings, server, folder.path)]
+
+
+def _page_token(server: Server) -> str:
+    """It opens only this run's figures, which its log shows too, and an open page goes on after a resume."""
+    return hmac.digest(server.keys.secret, server.identity[0].encode(), "sha256")[:16].hex() if server.keys else ""
 
 
 def _exports(settings: Settings, server: Server, folder: Path) -> Iterator[Callback]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hmac
 import logging
 import socket
 import socketserver
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.records import Snapshot
@@ -48,9 +49,15 @@ class WebView(socketserver.ThreadingTCPServer):
         self._redraw_at = 0.0
         self._connections: list[socket.socket] = []  # oldest first
 
-    def show(self, label: str, snapshot: Callable[[], Snapshot]) -> None:
-        self._label, self._snapshot = label, snapshot
+    def show(self, label: str, snapshot: Callable[[], Snapshot], token: str = "") -> None:
+        """The token is part of the page's address. A cookie would also go to other users' ports of this host."""
+        self._label, self._snapshot, self._token = label, snapshot, token
+        self.path = f"/?token={token}" if token else "/"
         self._thread.start()
+
+    def admits(self, query: str) -> bool:
+        given = parse_qs(query).get("token", [""])[0]
+        return not self._token or hmac.compare_digest(given.encode(), self._token.encode())
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -86,10 +93,13 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
+        route, _, query = self.path.partition("?")
         if self.server.is_private and not _is_local(self.headers.get("Host", ""), self.server.address.host):
             self.send_error(HTTPStatus.FORBIDDEN, "use localhost")  # or any site could read it by DNS rebinding
-        elif self.path.partition("?")[0] != "/":
+        elif route != "/":
             self.send_error(HTTPStatus.NOT_FOUND)
+        elif not self.server.admits(query):
+            self.send_error(HTTPStatus.FORBIDDEN, "this page needs a token: open the address that the server printed")
         else:
             page = self.server.page()
             self.send_response(HTTPStatus.OK)

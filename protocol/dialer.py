@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from typing import Any
 
 import zmq
@@ -16,6 +17,7 @@ from gradwire.protocol.link import Link, waiting_frames
 from gradwire.protocol.messages import Arrived, Message, Probe, Probed, Pull, Update
 from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame, read_header
 from gradwire.protocol.tokens import Token
+from gradwire.protocol.user_secret import own_keys
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 1.0
@@ -31,10 +33,13 @@ _BROKEN_HANDSHAKE = (
 
 class Dialer(Link):
     def __init__(self, address: Address, timeout: float, token: Token | None = None) -> None:
+        """With no token it takes turns as its user, whom a server of theirs knows, and as nobody, for an open one."""
+        own = own_keys()
         super().__init__(messages.FROM_SERVER, timeout)
         self.obstacle = obstacles.SILENT
         self._address = address
-        self._token = token
+        self._tokens = deque([token] if token else [own.token, None] if own else [None])  # the first is in use
+        self._has_token = token is not None and token != (own and own.token)
         self._dealer: zmq.Socket[bytes] | None = None
         self._monitor: zmq.Socket[bytes] | None = None
         self._peer: int | None = None
@@ -82,10 +87,8 @@ class Dialer(Link):
         self._dealer = self._new_socket(zmq.DEALER)
         self._dealer.setsockopt(zmq.IPV6, self._dialed.is_ipv6)
         self._dealer.setsockopt(zmq.RECONNECT_IVL, 60_000)  # we redial first; -1 would discard what is still unread
-        if self._token:
-            self._dealer.setsockopt(zmq.CURVE_SERVERKEY, self._token.server_public)
-            self._dealer.setsockopt(zmq.CURVE_SECRETKEY, self._token.client_secret)
-            self._dealer.setsockopt(zmq.CURVE_PUBLICKEY, zmq.curve_public(self._token.client_secret))
+        if token := self._tokens[0]:
+            token.present_on(self._dealer)
         self._monitor = self._dealer.get_monitor_socket(addr=f"inproc://monitor-{next(self._peer_ids)}")
         self._poller.register(self._dealer, zmq.POLLIN)
         self._poller.register(self._monitor, zmq.POLLIN)
@@ -112,6 +115,7 @@ class Dialer(Link):
                 self.obstacle = obstacles.MUTE
         elif event in _BROKEN_HANDSHAKE:
             self._hang_up()
+            self._tokens.rotate()
             self._broken_handshakes += 1
             if self._broken_handshakes >= _FAILURES_BEFORE_DIAGNOSIS:
                 self._diagnose()
@@ -123,19 +127,18 @@ class Dialer(Link):
     def _diagnose(self) -> None:
         """A refused key gives no detail, but every ZeroMQ server says in its greeting whether it wants one."""
         mechanism, obstacle = obstacles.greeting(self._dialed)
-        if (
-            mechanism == (b"CURVE" if self._token else b"NULL")
-            and self._broken_handshakes < 2 * _FAILURES_BEFORE_DIAGNOSIS
-        ):
+        tried = {b"CURVE" if token else b"NULL" for token in self._tokens}
+        if mechanism in tried and self._broken_handshakes < 2 * _FAILURES_BEFORE_DIAGNOSIS:
             return  # it may have come up just now
         if mechanism == b"CURVE":
-            problem = "refused this token, which is another run's or was revoked" if self._token else "needs a token"
-            self._give_up(UsageError(f"the server at {self._address} {problem}: pass the one it printed as --token"))
-        elif mechanism == b"NULL" and self._token:
-            self._give_up(UsageError(f"the server at {self._address} uses no token: drop --token and GRADWIRE_TOKEN"))
+            problem = obstacles.WRONG_TOKEN if self._has_token else obstacles.NO_TOKEN
+        elif mechanism == b"NULL" and mechanism not in tried:
+            problem = obstacles.NEEDLESS_TOKEN if self._has_token else obstacles.UNPROVEN
         else:
             self._broken_handshakes = 0
             self.obstacle = obstacle
+            return
+        self._give_up(UsageError(f"the server at {self._address} {problem}"))
 
     def _give_up(self, error: GradwireError) -> None:
         self.post(error)

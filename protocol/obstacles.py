@@ -19,6 +19,18 @@ MUTE = "the call is taken, but nothing is said: the server is suspended, or anot
 HANGS_UP = "the call is taken and dropped, as by a tunnel with no server behind it: check where the tunnel leads"
 FOREIGN = "something answers, but it is not a gradwire server: check the port"
 
+# What no waiting mends. Each follows "the server at HOST:PORT".
+NO_TOKEN = (
+    "needs a token: pass as --token the one that it printed, or one that its owner makes with "
+    "`gradwire control RUN invite NAME`. A server that printed none lets in only its owner's account on its own machine"
+)
+WRONG_TOKEN = (
+    "refused this token, which is another run's or was revoked: ask for the current one. "
+    "For a server of your own that uses no token, drop --token and GRADWIRE_TOKEN"
+)
+NEEDLESS_TOKEN = "uses no token: drop --token and GRADWIRE_TOKEN"
+UNPROVEN = "runs with --insecure, so it cannot prove whose it is: get a copy of the job, and name it after `work`"
+
 _PATIENCE_SECONDS = 2.5  # Windows takes two to report a refusal
 _GREETING_BYTES = 32
 

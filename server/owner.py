@@ -66,10 +66,7 @@ class Owner:
 
     def _invite(self, name: str) -> Reply:
         if self._keys is None:
-            raise UsageError(
-                "this run has no keys, so it cannot tell people apart: start it with --bind 0.0.0.0:5555 and without "
-                "--insecure or, behind a tunnel, with a --token from `gradwire token`"
-            )
+            raise UsageError("this run has no keys, so it cannot tell people apart: start it without --insecure")
         token = Token(self._keys.token.server_public, self._guests.invite(name))
         self._link.set_guests(self._guests.by_public_key())
         return Reply(

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,14 +14,26 @@ torch.set_num_threads(1)
 HF_HOME = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))  # downloads outlast a test
 
 
+def use_folders_in(folder, monkeypatch):
+    for kind in ("config", "cache", "data"):
+        monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(folder / kind))
+    monkeypatch.setenv("WIN_PD_OVERRIDE_LOCAL_APPDATA", str(folder / "config"))  # platformdirs' own, for Windows
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_folders_between_tests():
+    """For fixtures that outlast a test: any server or worker makes the user's secret."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        use_folders_in(Path(folder), monkeypatch)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     """No test touches the checkout, the user's config folder or their token."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_HOME", HF_HOME)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    use_folders_in(tmp_path, monkeypatch)
     monkeypatch.setenv("WAKEPY_FAKE_SUCCESS", "1")
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))

@@ -6,13 +6,13 @@ import hashlib
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from gradwire.core.errors import UsageError
 from gradwire.core.files import write_private
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.protocol.tokens import ServerKeys, Token
+from gradwire.protocol.user_secret import config_folder, own_keys
 
 _KEY_FORMAT = "gradwire-server-key-1"
 
@@ -24,8 +24,8 @@ def make_token() -> str:
 
 
 def users_token() -> str:
-    """One token for each user of a machine, so that `secure=True` needs nothing more where both sides run on it."""
-    path = _config_folder() / "token"
+    """What `secure=True` uses on both sides. People hand it to others, so it is not the user's secret."""
+    path = config_folder() / "token"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
@@ -45,16 +45,15 @@ def token_path(run_folder: Path) -> Path:
 
 
 def keys_for_run(settings: Settings, address: Address, run_folder: Path) -> ServerKeys | None:
-    """None means an open port, which takes loopback or --insecure."""
-    has_own = token_path(run_folder).exists()
+    """None means an open port, which takes --insecure."""
     if settings.token:
         token = Token.read(settings.token)
-    elif settings.insecure or (address.is_loopback() and not has_own):
+    elif settings.insecure:
         return None
-    elif has_own:
+    elif token_path(run_folder).exists():
         token = Token.read(str(token_path(run_folder)))
     else:
-        return ServerKeys.generate()
+        return (own_keys() if address.is_loopback() else None) or ServerKeys.generate()
     for path in (_secret_path(run_folder), _ahead_of_time_path(token)):
         words = path.read_bytes().split() if path.exists() else []
         if words[:2] == [_KEY_FORMAT.encode(), token.server_public] and len(words) == 3:
@@ -64,8 +63,9 @@ def keys_for_run(settings: Settings, address: Address, run_folder: Path) -> Serv
 
 def store_with_run(keys: ServerKeys, run_folder: Path) -> None:
     """So that waiting workers can rejoin a resumed run, also where the folder has moved to another machine."""
-    _write_secret(_secret_path(run_folder), keys)
-    write_private(token_path(run_folder), keys.token.text())
+    if not keys.is_own:
+        _write_secret(_secret_path(run_folder), keys)
+        write_private(token_path(run_folder), keys.token.text())
 
 
 def _secret_path(run_folder: Path) -> Path:
@@ -74,11 +74,7 @@ def _secret_path(run_folder: Path) -> Path:
 
 def _ahead_of_time_path(token: Token) -> Path:
     name = hashlib.sha256(token.server_public).hexdigest()[:16]
-    return _config_folder() / "keys" / name
-
-
-def _config_folder() -> Path:
-    return platformdirs.user_config_path("gradwire", appauthor=False)
+    return config_folder() / "keys" / name
 
 
 def _write_secret(path: Path, keys: ServerKeys) -> None:

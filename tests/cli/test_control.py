@@ -86,7 +86,7 @@ def test_restarts_do_not_bring_back_a_barred_worker(shell, control):
 
 def test_mistakes_are_named(control):
     assert "not a run folder" in control("pause", code=2)
-    with Cluster(long_job(), out="run"):
+    with Cluster(long_job(), out="run", insecure=True):
         assert "needs the person's name" in control("invite", code=2)
         assert "takes no name" in control("stop", "now", code=2)
         assert "has no keys" in control("invite", "dan", code=2)

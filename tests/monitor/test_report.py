@@ -12,7 +12,7 @@ import gradwire
 import toy_job
 from gradwire.cli.main import main
 from gradwire.server.stats.replay import load_snapshot
-from harness import EXACT, TOY_JOB, free_port, in_thread, read_events, train, wait_until
+from harness import EXACT, TOY_JOB, free_port, in_thread, read_events, train, wait_for_output, wait_until
 
 HOSTILE = "<script>document.title='hacked'</script>"
 PLOTS = {"loss", "validation", "accuracy", "learning-rate", "gradient", "time", "throughput", "compression"}
@@ -102,12 +102,16 @@ def test_web_serves_the_page_during_a_run(capsys):
     job = toy_job.job(samples=400, sampler=hold_the_last_epoch)
     serving = in_thread(gradwire.serve, job, bind=address, web=port, epochs=3)
     try:
-        wait_until(lambda: "job-1: starting" in fetch(port)[1])
+        page = wait_for_output("Listening").split(f"The report is at http://127.0.0.1:{port}")[1].split()[0]
+        assert "job-1: starting" in fetch(port, page)[1]
         working = in_thread(gradwire.work, job, server=address, name="lab-3")
-        text = wait_until(lambda: '<img alt="loss"' in (text := fetch(port)[1]) and text)
+        text = wait_until(lambda: '<img alt="loss"' in (text := fetch(port, page)[1]) and text)
         assert 'http-equiv="refresh"' in text and "lab-3" in text and "job-1: running" in text
         assert fetch(port, "/../run.json")[0] == 404
-        assert fetch(port, Host="example.invalid")[0] == 403
+        assert fetch(port, page, Host="example.invalid")[0] == 403
+        for path in ("/", "/?token=", page[:-1], "/?token=%C3%A9"):  # as another user of the machine would ask
+            status, text = fetch(port, path)
+            assert status == 403 and "needs a token" in text and "lab-3" not in text
     finally:
         looked.append(True)
     assert serving.result(120)["status"] == "completed"

@@ -31,8 +31,7 @@ def listener():
 def dealer(listener, token, route=None):
     with zmq.Context() as context, context.socket(zmq.DEALER) as raw:
         raw.linger, raw.rcvtimeo = 0, 1000 * PATIENCE
-        raw.curve_serverkey, raw.curve_secretkey = token.server_public, token.client_secret
-        raw.curve_publickey = zmq.curve_public(token.client_secret)
+        token.present_on(raw)
         if route:
             raw.routing_id = route
         raw.connect(f"tcp://{listener.address}")

@@ -58,17 +58,17 @@ def test_a_run_with_few_files_trains_and_saves_through_a_crowd(shell):
             call(stack, port)
             call(stack, web)
         wait_until(lambda: psutil.Process(server.process.pid).num_fds() < 256, "the crowd to be thinned")
-        wait_until(lambda: page_loads(web), "the page")
+        wait_until(lambda: page_loads(server.output.split("The report is at ")[1].split()[0]), "the page")
         gradwire.work(TOY_JOB, server=f"127.0.0.1:{port}", token=token, device="cpu")
         assert "Too many open files" not in server.finish()
     assert read_summary("run")["status"] == "completed"
     assert list(Path("run/checkpoints").iterdir())
 
 
-def page_loads(port):
+def page_loads(url):
     with (
         contextlib.suppress(OSError),
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/") as page,
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page,
     ):
         return page.status == 200
 

@@ -25,6 +25,7 @@ from gradwire.protocol.link import Closed, Received
 from gradwire.protocol.listener import Listener
 from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame
 from gradwire.protocol.tokens import ServerKeys, Token
+from gradwire.protocol.user_secret import own_keys
 from gradwire.server.control import membership
 from gradwire.server.storage.keys import make_token
 from gradwire.worker.worker import Worker
@@ -42,6 +43,8 @@ def off_loopback(monkeypatch):
 def raw_socket(kind):
     with zmq.Context() as context, context.socket(kind) as raw:
         raw.linger, raw.rcvtimeo = 0, 1000 * PATIENCE
+        if kind == zmq.DEALER:
+            own_keys().token.present_on(raw)
         yield raw
 
 
@@ -85,7 +88,7 @@ def test_a_stranger_is_told_why_it_is_not_admitted(fault):
 
 
 def test_a_worker_with_a_token_does_not_fall_back_to_an_open_server():
-    with Cluster(toy_job.job()) as cluster, pytest.raises(UsageError, match="uses no token"):
+    with Cluster(toy_job.job(), insecure=True) as cluster, pytest.raises(UsageError, match=r"\d uses no token"):
         cluster.add_worker(token=make_token()).outcome.result(PATIENCE)
 
 
