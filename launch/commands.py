@@ -28,7 +28,7 @@ def ways_to_join(source: JobSource, address: Address, token: str | None, bundle:
     if bundle is None or bundle.obstacle:
         return f"{own_copy}\nWorkers need their own copy: {bundle.obstacle}." if bundle else own_copy
     fetching = f"or, on a machine that has no copy of the job:\n  {join_command('', address, token)}"
-    return f"{own_copy}\n{fetching}\nThat one is sent {bundle.describe()}."
+    return f"{own_copy}\n{fetching}\nWhoever joins that way with a token is sent {bundle.describe()}."
 
 
 def join_command(job: str, address: Address, token: str | None) -> str:

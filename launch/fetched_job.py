@@ -18,7 +18,9 @@ import msgspec
 import platformdirs
 
 from gradwire.core.errors import GradwireError, JobDiffersError, UsageError
+from gradwire.core.job.lookout import Lookout
 from gradwire.core.job.source import JobSource, open_job
+from gradwire.core.job.withheld import FILE_NAME
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import command_line, format_bytes, printable
@@ -45,15 +47,20 @@ def work_on_fetched_job(chosen: Mapping[str, Any], work: Callable[[JobSource, Ma
     while True:
         with Terminal(settings.log):
             code, files = Fetcher(Settings(**chosen)).fetch()
-        folder = _folder_for(files)
+        stored = files | ({FILE_NAME: code.withheld} if code.withheld else {})
+        folder = _folder_for(stored)
         if earlier and earlier[0] == folder:
             raise earlier[1]
-        _store(folder, files)
+        if not settings.token and _are_unchanged(code, files):  # the owner's own worker, which may read all they have
+            job, place, roots = Path(code.originals[code.job]), Path(code.originals["."]), _import_roots(code)
+        else:
+            _store(folder, stored)
+            job, place, roots = folder / code.job, folder, []
         if not settings.trust_code:
-            _ask(settings.server, folder, files)
+            _ask(settings.server, job.parent, files)
         try:
-            with _inside(folder), _naming_missing_packages(code), contextlib.ExitStack() as stack:
-                source = open_job(folder / code.job)
+            with _inside(place, job.parent, roots), _naming_missing_packages(code), contextlib.ExitStack() as stack:
+                source = open_job(job)
                 stack.callback(source.unload)
                 return work(source, chosen)
         except JobDiffersError as error:
@@ -67,6 +74,21 @@ def _token_that_proves_the_server(settings: Settings) -> Token:
     if Address.parse(settings.server).is_loopback() and (keys := own_keys()):
         return keys.token
     raise UsageError("with no job, `work` runs the server's code, so it needs the --token that proves who that is")
+
+
+def _are_unchanged(code: Code, files: Mapping[str, bytes]) -> bool:
+    """The owner may have gone on editing since the server started."""
+    try:
+        is_here = Path(code.originals["."]).is_dir()
+        return is_here and all(Path(code.originals[name]).read_bytes() == content for name, content in files.items())
+    except (KeyError, OSError):
+        return False
+
+
+def _import_roots(code: Code) -> list[str]:
+    """The server may have found some of the owner's modules through its PYTHONPATH."""
+    modules = ((name, Path(path)) for name, path in code.originals.items() if name.endswith(".py"))
+    return list(dict.fromkeys(str(path.parents[name.count("/")]) for name, path in modules))
 
 
 def _folder_for(files: Mapping[str, bytes]) -> Path:
@@ -101,16 +123,17 @@ def _ask(server: str, folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _inside(folder: Path) -> Iterator[None]:
-    """So that the job finds its small files by their relative paths."""
-    before = Path.cwd()
-    os.chdir(folder)
+def _inside(place: Path, folder: Path, roots: list[str]) -> Iterator[None]:
+    """So that the job in `folder` finds its files by their relative paths, and its modules."""
+    before, searched = Path.cwd(), list(sys.path)
+    os.chdir(place)
+    sys.path[:0] = [str(folder), *roots]
     try:
         yield
     finally:
         os.chdir(before)
-        with contextlib.suppress(ValueError):
-            sys.path.remove(str(folder))
+        sys.path[:] = searched
+        Lookout.stop(folder)
 
 
 @contextlib.contextmanager

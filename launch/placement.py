@@ -21,7 +21,7 @@ from gradwire.launch.commands import from_this_machine
 from gradwire.launch.processes.children import start_child
 from gradwire.launch.processes.pool import Pool
 from gradwire.launch.processes.restarts import Exit
-from gradwire.launch.ray.shipping import runtime_environment, shipped_argument
+from gradwire.launch.ray.shipping import runtime_environment, shipped_argument, withheld_from_ray
 from gradwire.launch.scripts import start_script
 from gradwire.launch.shaper import Shaper
 from gradwire.server.server import Server
@@ -47,7 +47,7 @@ def scheduler(source: JobSource, chosen: Mapping[str, Any], config: str | None) 
     from gradwire.launch.ray import cluster as ray_cluster
 
     may_hold_token = [str(name) for name in (chosen.get("token"), config) if name]
-    with ray_cluster.connected(chosen.get("address"), runtime_environment(source, may_hold_token)):
+    with ray_cluster.connected(chosen.get("address"), runtime_environment(source, Settings(**chosen), may_hold_token)):
         yield
 
 
@@ -92,7 +92,9 @@ def placed_workers(
         if settings.on == "ray":
             from gradwire.launch.ray.workers import RayWorker
 
-            on_ray = functools.partial(RayWorker, shipped_argument(source), settings)
+            on_ray = functools.partial(
+                RayWorker, shipped_argument(source), withheld_from_ray(source, settings), settings
+            )
             pool = Pool(on_ray, workers, chosen.get("restarts", _RESTARTS_ON_RAY), on_lost)
         elif script:
             told = [{**each, "index": index} for index, each in enumerate(_sharing_this_machine(workers))]

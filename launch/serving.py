@@ -50,7 +50,8 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any], script: Seq
             return summary
         is_open_to_others = command == "serve" or "bind" in chosen
         address = Address.parse(settings.bind) if is_open_to_others else default_address(settings)
-        server, callbacks = stack.enter_context(started_server(source, chosen, folder, address, terminal.say))
+        starting = started_server(source, chosen, folder, address, terminal.say, is_open_to_others=is_open_to_others)
+        server, callbacks = stack.enter_context(starting)
         stack.enter_context(stopping_on_signal(server.stop, _AGAIN, server.skip_flush))
         stop_with_parent(server.stop)
         log.info("run folder: %s", folder.path)

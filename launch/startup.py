@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gradwire.core.job.source import JobSource
+from gradwire.core.job.source import BUILT_IN, JobSource
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.awake import staying_awake
 from gradwire.launch.commands import reachable
+from gradwire.launch.consent import agreed
 from gradwire.launch.threads import cpu_threads
 from gradwire.monitor import exports
 from gradwire.monitor.terminal import announce
@@ -22,6 +23,7 @@ from gradwire.monitor.web import WebView
 from gradwire.server.callbacks import Callback
 from gradwire.server.preparation import Preparation
 from gradwire.server.server import Server
+from gradwire.server.storage.keys import keys_for_run
 from gradwire.server.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ def started_server(
     address: Address,
     say: Callable[[str], None],
     endless: bool = False,
+    is_open_to_others: bool = True,
 ) -> Iterator[tuple[Server, list[Callback]]]:
     """And the callbacks to run it with."""
     settings = Settings(**chosen)
@@ -44,7 +47,11 @@ def started_server(
         web = stack.enter_context(contextlib.closing(WebView(Address.parse(settings.web)))) if settings.web else None
         stack.enter_context(cpu_threads(settings.threads))
         stack.enter_context(staying_awake())
-        server = stack.enter_context(contextlib.closing(Server(Preparation(source, chosen, folder, endless), address)))
+        prepared = Preparation(source, chosen, folder, endless)
+        if prepared.bundle and is_open_to_others and source.argument not in BUILT_IN:
+            keys = keys_for_run(settings, address, folder.path)
+            prepared.bundle = agreed(prepared.bundle) if keys and not keys.is_own else prepared.bundle
+        server = stack.enter_context(contextlib.closing(Server(prepared, address)))
         if web:
             web.show(folder.path.resolve().name, lambda: server.snapshot, _page_token(server) if web.is_private else "")
             say(f"The report is at http://{reachable(web.address)}{web.path}")

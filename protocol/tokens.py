@@ -5,9 +5,9 @@ from __future__ import annotations
 import base64
 import binascii
 import hashlib
+import os
 import re
 from dataclasses import dataclass, field
-from os.path import isfile
 from pathlib import Path
 
 import zmq
@@ -48,11 +48,8 @@ class Token:
     def read(cls, given: str) -> Token:
         """From a token, or from the path of a file that holds one."""
         written, name = _bare(given), given.strip().strip(_QUOTES)
-        if (
-            not written.startswith(_PREFIX)
-            or (len(written) < _LENGTH and re.search(r"[./\\]", written))
-            or isfile(name)
-        ):
+        is_path = not written.startswith(_PREFIX) or (len(written) < _LENGTH and re.search(r"[./\\]", written))
+        if is_path or os.path.isfile(name):  # noqa: PTH113 - Path's raises for a name that is too long
             written = _bare(_read_file(name))
         try:
             raw = base64.b32decode(written.removeprefix(_PREFIX), casefold=True)

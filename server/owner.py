@@ -1,4 +1,4 @@
-"""What the run's owner asks through `gradwire control`."""
+"""What the run's owner decides: who may join, what they are sent, and what `gradwire control` asks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.job.bundle import Bundle
 from gradwire.protocol.listener import Listener
 from gradwire.protocol.tokens import ServerKeys, Token
 from gradwire.server.preparation import Preparation
@@ -19,13 +20,18 @@ class Owner:
         self, prepared: Preparation, link: Listener, keys: ServerKeys | None, stop: Callable[[], None]
     ) -> None:
         self._mailbox, self._guests = Mailbox(prepared.folder.path), Guests(prepared.folder.path)
-        self._is_for_scripts = prepared.source.is_for_scripts
+        self._prepared = prepared
         self._link, self._keys, self._stop = link, keys, stop
         self.has_paused = False
         link.set_guests(self._guests.by_public_key())
 
     def is_revoked(self, guest: str | None) -> bool:
         return guest is not None and guest not in self._guests.by_public_key().values()
+
+    def bundle_for(self, peer: int, for_others: Bundle | None) -> Bundle | None:
+        """Only the user's secret shows that a peer is the owner: a run's token is meant to be handed on."""
+        is_owner = self._keys and self._keys.is_own and self._link.guest_of(peer) is None
+        return for_others.for_owner if for_others and is_owner else for_others
 
     def serve(self, stage: Stage | None) -> None:
         """`stage` is None until the run has a model."""
@@ -69,11 +75,15 @@ class Owner:
             raise UsageError("this run has no keys, so it cannot tell people apart: start it without --insecure")
         token = Token(self._keys.token.server_public, self._guests.invite(name))
         self._link.set_guests(self._guests.by_public_key())
+        bundle = self._prepared.bundle
+        sent = (
+            f"A guest with no copy of the job is sent {bundle.describe()}.\n" if bundle and not bundle.obstacle else ""
+        )
         return Reply(
-            f"{name} joins with:",
+            f"{sent}{name} joins with:",
             address=str(self._link.address),
             token=token.text(),
-            is_for_scripts=self._is_for_scripts,
+            is_for_scripts=self._prepared.source.is_for_scripts,
         )
 
     def _revoke(self, name: str, stage: Stage | None) -> Reply:

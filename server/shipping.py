@@ -14,9 +14,8 @@ def code_message(bundle: Bundle | None) -> tuple[messages.Message, list[bytes]]:
         return messages.Refusal(f"the server cannot send its code: {reason}. Get a copy, and name it after `work`"), []
     installed = _distributions()
     packages = {name: installed[name][0] for name in sorted(bundle.packages) if name in installed}
-    return messages.Code(bundle.job, [(name, len(data)) for name, data in bundle.files.items()], packages), [
-        *bundle.files.values()
-    ]
+    sizes = [(name, len(data)) for name, data in bundle.files.items()]
+    return messages.Code(bundle.job, sizes, packages, bundle.withheld, bundle.originals), [*bundle.files.values()]
 
 
 @functools.cache

@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-import fnmatch
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradwire.core.errors import UsageError
-from gradwire.core.job.modules import find_imports, is_installed
+from gradwire.core.job.credentials import has_secret_name, holds_secret
+from gradwire.core.job.modules import find_imports
+from gradwire.core.job.project import Choice, Tree, relative
+from gradwire.core.job.reach import worker_code
+from gradwire.core.job.sought import find_sought
 from gradwire.core.job.source import JobSource
+from gradwire.core.job.withheld import Withheld, spellings
 from gradwire.core.text import format_bytes
 
 MAX_BUNDLE_BYTES = 32 * 10**6
 MAX_BUNDLE_FILES = 2000
-_MAX_CONFIG_BYTES = 10**5
-_CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt")
-_SECRET_NAME = re.compile(
-    r"(^|[/_.-])(secrets?|credentials?|creds|passwords?|passwd|api_?keys?|id_rsa|id_ed25519)([/_.-]|$)"
-    r"|(^|/)(\w*_)?(token|keys?)\.(txt|json|ya?ml|toml|ini|cfg)$|(^|/)(token|kaggle\.json)$|\.(pem|key|p12|pfx|env)$",
-    re.IGNORECASE,
-)
-_SECRET_CONTENT = re.compile(
-    rb"PRIVATE KEY-----|gradwire-server-key|\bgw1[a-z2-7]{100}|\bhf_[A-Za-z]{30}|\bAKIA[A-Z0-9]{16}"
-)
-_DATA_NAME = re.compile(
-    r"(^|/)(data|datasets?)/|(^|/)(data|dataset|train|val|valid|test|corpus|input)\.\w+$", re.IGNORECASE
-)
 _BAD_PART = re.compile(
-    r'^\.|[\\:*?"<>|\x00-\x1f]|[. ]$|^$|^__pycache__$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE
+    r'^\.|[\\:*?"<>|\x00-\x1f\ud800-\udfff]|[. ]$|^$|^__pycache__$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE
 )
+_UNASKED = "--ship sends it"
 
 
 @dataclass
@@ -38,12 +31,17 @@ class Bundle:
     job: str
     files: dict[str, bytes] = field(default_factory=dict)  # by relative path
     packages: set[str] = field(default_factory=set)
-    withheld: dict[str, str] = field(default_factory=dict)  # what the job reads and is not sent, and why
+    kept: dict[str, str] = field(default_factory=dict)  # what a worker's code names and is not sent, and why
+    withheld: bytes = b""  # all that is not sent, for the worker's lookout
     obstacle: str = ""  # why nothing can be sent
+    # Only for the owner's own workers: where each file lies, and under "." the server's working folder.
+    originals: dict[str, str] = field(default_factory=dict)
+    if_agreed: Bundle | None = None  # with the files that go only once the owner has seen their names
+    for_owner: Bundle | None = None
 
     def describe(self) -> str:
         sent = f"{_listing(list(self.files))} ({format_bytes(sum(map(len, self.files.values())))})"
-        kept = _listing([f"{name} ({why})" for name, why in self.withheld.items()])
+        kept = _listing([f"{name} ({why})" for name, why in self.kept.items()])
         return self.obstacle or (f"{sent}; not {kept}" if kept else sent)
 
 
@@ -53,79 +51,104 @@ def is_safe_path(name: str) -> bool:
 
 
 def make_bundle(source: JobSource, ship: Sequence[str], no_ship: Sequence[str]) -> Bundle:
-    """After the job has built its model, so that the small files which it opened are known."""
-    assert source.path
-    job, folder = source.path, source.path.parent
-    imports = find_imports(job, source.reads.modules_in(folder))
-    bundle = Bundle(job.name, packages=imports.packages)
-    asked = dict(_matches(folder, ship))
-    chosen = {
-        job.name: job,
-        **{_relative(path, folder): path for path in imports.local.values() if path.is_relative_to(folder)},
-    }
-    for name, path in imports.local.items():  # wherever it lies here, it is found beside the job there
-        chosen[name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")] = path
-    for path in sorted(map(Path, source.reads.files)):
-        if (
-            path.is_relative_to(folder)
-            and path.is_file()
-            and path.suffix not in (".py", ".pyc")
-            and not is_installed(path)
-        ):
-            name = _relative(path, folder)
-            is_config = path.suffix in _CONFIG_SUFFIXES and path.stat().st_size <= _MAX_CONFIG_BYTES
-            if name in asked or (is_config and not _DATA_NAME.search(name) and path.resolve().is_relative_to(folder)):
-                chosen[name] = path
-            else:
-                bundle.withheld[name] = "it may be data; --ship sends it"
-    _fill(bundle, chosen | asked, no_ship)
+    """What goes to others unasked. After the job has built its model, so that the files which it opened are known."""
+    packer = _Packer(source, ship, no_ship)
+    bundle = packer.pack(packer.needed, with_sought=False)
+    bundle.if_agreed = packer.pack(packer.needed, with_sought=True)
+    bundle.for_owner = own = packer.pack(packer.modules, with_sought=True, is_for_owner=True)
+    if not no_ship:
+        own.originals = {".": str(Path.cwd())} | {name: str(packer.paths[name]) for name in own.files}
     return bundle
 
 
-def _fill(bundle: Bundle, chosen: dict[str, Path], no_ship: Sequence[str]) -> None:
-    wanted = {name: path for name, path in sorted(chosen.items()) if not any(_is_under(name, p) for p in no_ship)}
-    bundle.withheld |= dict.fromkeys(chosen.keys() - wanted.keys(), "--no-ship")
-    size = sum(path.stat().st_size for path in wanted.values())
-    if size > MAX_BUNDLE_BYTES or len(wanted) > MAX_BUNDLE_FILES:
-        limit = f"{MAX_BUNDLE_FILES} files and {format_bytes(MAX_BUNDLE_BYTES)}"
-        bundle.obstacle = f"the job's {len(wanted)} files take {format_bytes(size)}, and at most {limit} are sent"
-        return
-    for name, path in wanted.items():
-        content = path.read_bytes()
-        if not is_safe_path(name) or path.resolve().name.startswith("."):
-            bundle.withheld[name] = "a dot-file, or a name that some systems lack"
-        elif (name != bundle.job and _SECRET_NAME.search(name)) or _SECRET_CONTENT.search(content):
-            bundle.withheld[name] = "it looks like a secret"
+class _Packer:
+    def __init__(self, source: JobSource, ship: Sequence[str], no_ship: Sequence[str]) -> None:
+        assert source.path
+        job, self._folder = source.path, source.path.parent
+        imports = find_imports(job, source.reads.modules_in(self._folder))
+        self._job, self._packages = job.name, imports.packages
+        local = imports.local.values()
+        self.modules = {self._name(path): path for path in (job, *local) if path.is_relative_to(self._folder)}
+        for name, path in imports.local.items():  # wherever it lies here, it is found beside the job there
+            self.modules[name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")] = path
+        code = worker_code(job, imports.local, source.reads.modules)
+        self.needed = {name: path for name, path in self.modules.items() if path in code}
+        self._choice = Choice(self._folder, ship, no_ship, self.modules)
+        sought = find_sought(self._folder, code, source.reads.files)
+        self._searches = {self._name(pattern) for pattern in sought.searches}
+        self._sought = {self._name(path): path for path in sorted(sought.files - {job, *local})}
+        self.paths = self._sought | self._choice.shipped | self.modules
+        self._tree = Tree.of(self._folder)
+        self._known = {*map(self._name, self._tree.files), *self.paths}
+        self._content = functools.cache(self._read)  # once, so that what is sent is what was judged
+        self._holds_secret = functools.cache(lambda name: holds_secret(name, self._content(name)))
+
+    def pack(self, code: dict[str, Path], with_sought: bool, is_for_owner: bool = False) -> Bundle:
+        bundle = Bundle(self._job, packages=self._packages)
+        asked = sorted(code | self._choice.shipped)
+        bundle.kept = {name: "--no-ship" for name in asked if self._choice.bars(name, self.paths[name])}
+        wanted = [name for name in asked if name not in bundle.kept]
+        size = sum(map(self._size, wanted))
+        if size > MAX_BUNDLE_BYTES or len(wanted) > MAX_BUNDLE_FILES:
+            limit = f"{MAX_BUNDLE_FILES} files and {format_bytes(MAX_BUNDLE_BYTES)}"
+            bundle.obstacle = f"the job's {len(wanted)} files take {format_bytes(size)}, and at most {limit} are sent"
+            return bundle
+        for name in wanted:
+            self._add(bundle, name, self._objection(name, is_trusted=is_for_owner and name in code))
+        for name in sorted(self._sought.keys() - asked, key=lambda name: (self._size(name), name)):
+            size += self._size(name)
+            is_past_limit = size > MAX_BUNDLE_BYTES or len(bundle.files) >= MAX_BUNDLE_FILES
+            objection = "past the limit" if is_past_limit else self._objection(name)
+            self._add(bundle, name, objection or ("" if with_sought else _UNASKED))
+        if self._job in bundle.kept:
+            bundle.obstacle = f"{self._job} itself is not sent ({bundle.kept[self._job]})"
+        bundle.withheld = self._all_but(bundle).encode()
+        return bundle
+
+    def _add(self, bundle: Bundle, name: str, objection: str) -> None:
+        if objection:
+            bundle.kept[name] = objection
         else:
-            bundle.files[name] = content
-    if bundle.job in bundle.withheld:
-        bundle.obstacle = f"{bundle.job} itself is not sent ({bundle.withheld[bundle.job]})"
+            bundle.files[name] = self._content(name)
 
+    def _objection(self, name: str, is_trusted: bool = False) -> str:
+        path = self.paths[name]
+        if self._choice.bars(name, path):
+            return "--no-ship"
+        if name not in self.modules and not path.is_relative_to(self._folder):
+            return "outside the job's folder"
+        if not is_safe_path(name):
+            return "a dot-file, or a name that some systems lack"
+        if is_trusted or name in self._choice.named:
+            return ""
+        target = path.resolve().name  # a link is judged by what it leads to as well
+        is_secret_by_name = name != self._job and (target[0] == "." or any(map(has_secret_name, (name, target))))
+        is_secret = is_secret_by_name or self._holds_secret(name)
+        return "it looks like a secret; only --ship with its full name sends it" if is_secret else ""
 
-def _matches(folder: Path, patterns: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    for pattern in patterns:
-        given = Path(pattern).expanduser()
-        inside = given.relative_to(folder) if given.is_relative_to(folder) else given
-        found = (
-            []
-            if inside.is_absolute() or ".." in inside.parts
-            else list(folder.glob(str(inside)))
-            if inside.parts
-            else [folder]
-        )
-        files = [file for path in found for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]
-        if not files:
-            raise UsageError(f"--ship {pattern}: no such file inside the job's folder, {folder}")
-        yield from ((_relative(file, folder), file) for file in files if "__pycache__" not in file.parts)
+    def _all_but(self, bundle: Bundle) -> Withheld:
+        withheld, here = Withheld(), Path.cwd()
+        unsent = sorted(self._known - bundle.files.keys())
+        withheld.add_files(unsent)
+        for folder in (*self._tree.unread, *self._tree.apart):
+            withheld.add_folder(self._name(folder))
+        for path in self._sought.values():  # also if sent: the code may ask for it where it lies on this machine
+            withheld.add_names(spellings(path, here))
+        for pattern in self._searches:
+            withheld.foresee(pattern, unsent)
+        return withheld
 
+    def _name(self, path: Path) -> str:
+        return relative(path, self._folder)
 
-def _is_under(name: str, pattern: str) -> bool:
-    pattern = Path(pattern).as_posix()
-    return fnmatch.fnmatch(name, pattern) or fnmatch.fnmatch(name, f"{pattern}/*")
+    def _size(self, name: str) -> int:
+        return self.paths[name].stat().st_size
 
-
-def _relative(path: Path, folder: Path) -> str:
-    return path.relative_to(folder).as_posix()
+    def _read(self, name: str) -> bytes:
+        try:
+            return self.paths[name].read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read {name}, for workers with no copy: {error}; see --no-ship") from None
 
 
 def _listing(names: list[str], most: int = 30) -> str:

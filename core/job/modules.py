@@ -56,6 +56,22 @@ def locate(name: str, folder: Path) -> Path | None:
     return root and _source_file(root.joinpath(*parts))
 
 
+def imported_in(node: ast.AST, package: str) -> Iterator[str]:
+    """The modules that a statement may import."""
+    match node:
+        case ast.Import():
+            yield from (alias.name for alias in node.names)
+        case ast.ImportFrom():
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+        case ast.Call(
+            func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
+            args=[ast.Constant(value=str(name)), *_],
+        ):
+            yield name
+
+
 def is_installed(path: Path) -> bool:
     return "site-packages" in path.parts or "dist-packages" in path.parts or any(map(path.is_relative_to, _INSTALLED))
 
@@ -78,9 +94,4 @@ def _root_of(top: str, folder: Path) -> Path | None:
 def _imported_by(path: Path, package: str) -> Iterator[str]:
     with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                with contextlib.suppress(ImportError):
-                    module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                    yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+            yield from imported_in(node, package)

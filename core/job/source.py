@@ -16,6 +16,7 @@ from typing import Any
 from gradwire.core.errors import UsageError
 from gradwire.core.job.arguments import typed_arguments
 from gradwire.core.job.definition import Job
+from gradwire.core.job.lookout import Lookout
 from gradwire.core.job.modules import find_imports, locate, text_digest
 from gradwire.core.job.reads import Reads
 from gradwire.core.job.user_code import user_code
@@ -35,6 +36,7 @@ class JobSource:
     digest: str = ""
     modules: dict[str, str] = field(default_factory=dict)  # the user's own: a digest of each, as it was loaded
     reads: Reads = field(default_factory=Reads)
+    lookout: Lookout | None = None  # if the files were sent from elsewhere
 
     @property
     def is_for_scripts(self) -> bool:
@@ -49,6 +51,10 @@ class JobSource:
         return self.name if self.path.parent == _JOBS_FOLDER else str(self.path)
 
     def build(self, args: Mapping[str, str]) -> Job:
+        job = self._built(args)
+        return self.lookout.guarding(job) if self.lookout else job
+
+    def _built(self, args: Mapping[str, str]) -> Job:
         if isinstance(self.definition, Job):
             if args:
                 raise UsageError(f"{self.name} takes no --arg: make `job` a function with those keywords")
@@ -109,14 +115,16 @@ def open_job(job: Job | str | PathLike[str] | None) -> JobSource:
     if not isinstance(job, str | PathLike):
         raise UsageError(f"a job is a gradwire.Job, a path or a built-in name, not a {type(job).__name__}")
     path = find_job(job)
-    reads = Reads()
+    reads, lookout = Reads(), Lookout.start(path.parent)
     with user_code(f"loading {path.name}"), reads.recording():
         source = path.read_bytes()
         module = _execute(path, source)
+    if lookout:
+        lookout.check()
     definition = getattr(module, "job", None)
     if not (isinstance(definition, Job) or callable(definition)):
         raise UsageError(f"{path} must define `job`: a gradwire.Job, or a function that returns one")
-    return JobSource(path.stem, definition, path, text_digest(source), module_digests(path, reads), reads)
+    return JobSource(path.stem, definition, path, text_digest(source), module_digests(path, reads), reads, lookout)
 
 
 def _execute(path: Path, source: bytes) -> ModuleType:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import filelock
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from gradwire.core.errors import UsageError
+from gradwire.core.files import replacing
+from gradwire.core.job.withheld import FILE_NAME
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.processes.children import OnLine, start_child
 from gradwire.launch.processes.restarts import Exit
 
 
 class RayWorker:
-    def __init__(self, job: str, settings: Settings, chosen: Mapping[str, Any]) -> None:
+    def __init__(self, job: str, withheld: bytes | None, settings: Settings, chosen: Mapping[str, Any]) -> None:
         fitted = {"threads": max(1, int(settings.worker_cpus)), **chosen}
         if not settings.worker_gpus:
             fitted["device"] = "cpu"  # the node's GPUs may be promised to others
@@ -28,7 +32,7 @@ class RayWorker:
             num_cpus=settings.worker_cpus,
             num_gpus=settings.worker_gpus,
             max_retries=0,  # the pool restarts it, and tells the user
-        ).remote(job, fitted)
+        ).remote(job, withheld, fitted)
         self._has_ended = threading.Event()
 
     def follow(self, on_line: OnLine) -> Exit:
@@ -53,8 +57,11 @@ class RayWorker:
         self._has_ended.wait(seconds)
 
 
-def _work_on_this_node(job: str, chosen: Mapping[str, Any]) -> Iterator[tuple[int, str] | Exit]:
+def _work_on_this_node(job: str, withheld: bytes | None, chosen: Mapping[str, Any]) -> Iterator[tuple[int, str] | Exit]:
     """Lines of output, then the exit. The worker is a child, since Ray reuses its own processes."""
+    if withheld:
+        with filelock.FileLock(f"{FILE_NAME}.lock"), replacing(Path(FILE_NAME)) as partial:  # workers share the folder
+            partial.write_bytes(withheld)
     child = start_child("work", job, chosen, capture=True)
     output: queue.SimpleQueue[tuple[int, str] | Exit] = queue.SimpleQueue()
 

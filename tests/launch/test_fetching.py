@@ -26,9 +26,13 @@ import gradwire, toy_job
 from nets.small import make
 
 HERE = pathlib.Path(__file__).parent
-for name in ("secrets.json", ".env", "rows.csv", "data/labels.json", "notes.txt"):
-    if (HERE / name).exists():
+
+def extras():
+    for name in ("secrets.json", ".env", "rows.csv", "data/labels.json", "notes.txt"):
         (HERE / name).read_text()
+
+if __name__ == "__main__":
+    extras()
 
 def train():
     import own_loading
@@ -59,8 +63,6 @@ SENT = {
     "nets/small.py",
     "nets/sizes.py",
     "by_name.py",
-    "own_loading.py",
-    "conf/model.json",
 }
 SENT |= {"toy_job.py"}  # from another folder
 
@@ -77,24 +79,25 @@ def project(tmp_path, monkeypatch):
 
 
 def fetch(cluster):
-    return Fetcher(Settings(server=str(cluster.server.address))).fetch()
+    return Fetcher(Settings(server=str(cluster.server.address), token=cluster.server.keys.token.text())).fetch()
 
 
-def test_code_and_small_files_are_sent_and_data_secrets_and_dot_files_are_not(project):
-    with Cluster(project) as cluster:
+def test_unasked_only_the_code_that_workers_run_is_sent(project):
+    with Cluster(project, token=make_token()) as cluster:
         code, files = fetch(cluster)
         told = cluster.server.bundle.describe()
-    assert files.keys() == SENT and code.packages == {"torch": "torch"}
-    assert "rows.csv (it may be data" in told and "secrets.json (it looks like a secret)" in told
+    assert files.keys() == SENT and code.packages == {"torch": "torch"} and not code.originals
+    assert told.endswith("; not conf/model.json (--ship sends it)")
+    assert b"labels" not in code.withheld
 
 
 def test_the_owner_amends_the_list(project):
-    with Cluster(project, ship=["*.csv", ".env", "secrets.json", "data"], no_ship=["conf"]) as cluster:
-        assert fetch(cluster)[1].keys() - {"by_name.py"} == SENT - {"conf/model.json", "by_name.py"} | {
-            "rows.csv",
-            "data/labels.json",
-        }
-    for outside in ("../owner/job.py", sys.executable, "absent"):
+    ship = ["*.csv", "*.json", "*.txt", ".env", "data", "own_loading.py"]
+    with Cluster(project, token=make_token(), ship=ship, no_ship=["nets"]) as cluster:
+        added = {"rows.csv", "count.txt", "data/labels.json", "own_loading.py"}
+        assert fetch(cluster)[1].keys() == {name for name in SENT if not name.startswith("nets")} | added
+        assert "secrets.json (it looks like a secret" in cluster.server.bundle.describe()
+    for outside in ("../owner/../config", sys.executable, "absent"):
         with pytest.raises(UsageError, match="no such file inside the job's folder"):
             Cluster(project, ship=outside)
 
@@ -123,7 +126,7 @@ def test_a_friend_joins_from_an_empty_folder_and_follows_a_change_of_code(projec
     for activation in ("Tanh", "ReLU6"):
         (tmp_path / "owner/by_name.py").write_text(f"from torch.nn import {activation} as Act\n")
         sys.modules.pop("by_name", None)
-        with Cluster(project, bind=address, token=token) as cluster:
+        with Cluster(project, bind=address, token=token, ship="conf") as cluster:
             wait_until(lambda: cluster.seen("end") or friend.process.poll() is not None)
             assert cluster.seen("end", status="completed"), friend.output
     assert len(list(tmp_path.glob("cache/gradwire/jobs/*/nets/small.py"))) == 2 and not list(options["cwd"].iterdir())
