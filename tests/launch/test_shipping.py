@@ -161,7 +161,7 @@ def test_a_cache_that_a_library_keeps_near_the_job_is_no_file_of_the_owners(tmp_
 
 def test_the_owners_worker_trains_the_owners_model_and_a_guest_is_stopped_before_it_sends_any(capsys):
     job = with_loss("name = HERE / ('sca' + 'le.json')\nif name.exists(): scale = json.loads(name.read_text())")
-    with Cluster(job, out="run", **EXACT) as cluster:
+    with Cluster(job, out=Path("run").absolute(), **EXACT) as cluster:  # `work` changes this process's folder
         assert main(["control", "run", "invite", "ada"]) == 0
         told, token = capsys.readouterr().out.split("--token ")
         assert "is sent job.py (" in told
@@ -175,7 +175,7 @@ def test_the_owners_worker_trains_the_owners_model_and_a_guest_is_stopped_before
 
 def test_the_owners_worker_gets_the_servers_files_after_the_owner_has_edited_them():
     job = with_loss("scale = json.loads((HERE / 'scale.json').read_text())")
-    with Cluster(job, out="run", **EXACT) as cluster:
+    with Cluster(job, out=Path("run").absolute(), **EXACT) as cluster:
         write({"job.py": "half written", "scale.json": "0"})
         assert main(["work", "--server", str(cluster.server.address), "--trust-code", "--device", "cpu"]) == 0
         cluster.finish()
