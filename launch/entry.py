@@ -9,6 +9,7 @@ from typing import Any
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.definition import Job
+from gradwire.core.job.lookout import ending_if_not_sent
 from gradwire.core.job.source import JobSource, open_job
 from gradwire.core.settings.config import gather_settings
 from gradwire.launch import serving, working
@@ -46,7 +47,8 @@ def launch(script: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
 
 def work(job: JobLike | None, given: Mapping[str, Any]) -> None:
     chosen = gather_settings("work", given)
-    work_on_fetched_job(chosen, _work) if job is None else _work(open_job(job), chosen)
+    with ending_if_not_sent():
+        work_on_fetched_job(chosen, _work) if job is None else _work(open_job(job), chosen)
 
 
 def _work(source: JobSource, chosen: Mapping[str, Any]) -> None:

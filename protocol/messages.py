@@ -78,6 +78,8 @@ class Code(Message, frozen=True):
     job: Text
     files: list[tuple[Text, Count]]  # relative path and size
     packages: dict[Text, Text]  # what the files import, and the name under which it is installed
+    withheld: bytes = b""  # digests of the names of the owner's other files
+    originals: dict[Text, Text] = {}  # for the owner's own worker: where the files lie, and the working folder as "."
 
 
 class Propose(Message, frozen=True):

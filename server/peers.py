@@ -93,7 +93,7 @@ class Peers:
             self._link.send(peer, stage.offer)
         elif isinstance(message, messages.WantCode) and peer not in self._answered:
             self._answered.add(peer)
-            self._link.send(peer, *code_message(self._bundle))
+            self._link.send(peer, *code_message(self._owner.bundle_for(peer, self._bundle)))
         elif isinstance(message, messages.Join):
             self._admit(stage, peer, message)
         elif not isinstance(message, messages.Propose):  # which the real offer has overtaken

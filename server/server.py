@@ -78,7 +78,7 @@ class Server:
             self._owner = Owner(prepared, self._link, self.keys, self.stop)
             self._resources = stack.pop_all()
         self.address = self._link.address
-        self.bundle = prepared.bundle if self.keys or address.is_loopback() else None  # never in the clear
+        self.bundle = prepared.bundle if self.keys else None  # never in the clear
         self._peers = Peers(prepared, self._link, self._owner, self.bundle, self._record)
         self.snapshot = self._take_snapshot("starting")
 

@@ -35,7 +35,7 @@ FLAGS = {
     "wizard": "",
     "bench compression": "--arg --device --epochs --out --seed --threads --train --val-batches --workers",
 }
-STORED_RUNS = sorted((TESTS / "stored_runs").iterdir())
+STORED_RUNS = sorted((TESTS / "stored_runs").glob("format-*"))
 
 
 def test_the_public_names():
