@@ -7,12 +7,14 @@ import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
 
-from gradwire._join import checked_size, chosen_settings, joined
+from gradwire._checkpoints import own_checkpoint
+from gradwire._join import checked_size, chosen_settings, given_index, joined
 from gradwire.core.errors import UsageError
 from gradwire.worker.loop.loop import Loop
 
@@ -44,6 +46,7 @@ class FrameworkCallback:
         self._block = contextlib.ExitStack()
         self._changes = contextlib.ExitStack()  # to the framework's objects; they last until it has stopped
         self._index = 0
+        self._resumed_index: int | None = None
         self._has_finished = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,12 +63,13 @@ class FrameworkCallback:
         if self._has_finished:
             raise UsageError(
                 f"the run ended with the first {verb}(), so a second has none to join: train in one call, remove "
-                f"the {type(self).__name__} to go on alone, or make a new one for a new server"
+                f"the {type(self).__name__} to go on alone, or make a new one for a new run"
             )
 
-    def _enter(self, model: nn.Module, optimizers: Any) -> None:
+    def _enter(self, model: nn.Module, optimizers: Any, steps_left: float) -> None:
+        steps = int(steps_left) if 1 <= steps_left <= 2**32 else None
         run = self._block.enter_context(
-            joined(model, optimizers, self._batch_size or 1, self._settings, is_driven=True)
+            joined(model, optimizers, self._batch_size or 1, steps, self._settings, True, self._resumed_index)
         )
         self._loop, self._index = run._loop, run.index
         if self._loop:
@@ -75,8 +79,11 @@ class FrameworkCallback:
         """0 stands for the given `batch_size`."""
         return 0 if self._batch_size else _first_length(batch)
 
-    def _own_folder(self, folder: Any) -> str:
-        return f"{folder}/copy-{self._index}"  # it may be a URL
+    @contextlib.contextmanager
+    def _resuming(self, folder: Path, find: Callable[[Path], str | None]) -> Iterator[str | None]:
+        """This copy's own checkpoint, where the script names the first copy's."""
+        with own_checkpoint(folder, find, given_index()) as (path, self._resumed_index):
+            yield path
 
     def _finish(self) -> None:
         """Wait for the other loops and the final weights."""

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from gradwire.core.errors import UsageError
-from gradwire.core.job.building import check_holdings, is_optimizer, unnested
-from gradwire.core.job.rates import is_adaptive
+from gradwire.core.job.building import check_holdings, unnested
+from gradwire.core.job.rates import is_adaptive, is_optimizer
 from gradwire.core.settings.config import gather_settings
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.scripts import INDEX_VARIABLE, KEYWORDS, script_settings, supervised_script
 from gradwire.worker.loop.client import LoopClient
 from gradwire.worker.loop.loop import Loop
+from gradwire.worker.loop.optimizers import Optimizers
 
 
 class Run:
@@ -79,24 +80,35 @@ def join(
     optimizer: Any,
     *,
     batch_size: int = 1,
+    steps: int | None = None,
     **settings: Any,
 ) -> contextlib.AbstractContextManager[Run]:
     """Inside the block, the steps of `optimizer`, or of a list of them, train the run's shared model.
 
     Leaving it waits for the other loops, and leaves the final weights in `model`. With no server, given as `server=`
     or in the environment, the block trains alone. `batch_size` weighs this loop's steps against those of others.
+    On private data, `steps` is the loop's length, by which loops of different lengths are paced to end together.
     """
-    return joined(model, optimizer, batch_size, settings, is_driven=False)
+    return joined(model, optimizer, batch_size, steps, settings, is_driven=False)
 
 
 @contextlib.contextmanager
-def joined(model: Any, optimizer: Any, batch_size: int, given: Mapping[str, Any], is_driven: bool) -> Iterator[Run]:
+def joined(
+    model: Any,
+    optimizer: Any,
+    batch_size: int,
+    steps: int | None,
+    given: Mapping[str, Any],
+    is_driven: bool,
+    index: int | None = None,
+) -> Iterator[Run]:
     chosen = chosen_settings("join", given)
     whole, optimizers = _as_one_module(model), list(unnested(optimizer))
     for each in optimizers:
         if not is_optimizer(each):
             raise UsageError(f"join() takes an optimizer or a list of them, not a {type(each).__name__}")
     checked_size(batch_size)
+    length = 0 if steps is None else checked_size(steps, "steps")
     if "server" not in chosen:
         yield Run(None)
         return
@@ -108,11 +120,17 @@ def joined(model: Any, optimizer: Any, batch_size: int, given: Mapping[str, Any]
         raise UsageError(
             "join() cannot share a model that torch.distributed also syncs: run one plain loop for each GPU"
         )
-    settings, index = Settings(**chosen), os.environ.get(INDEX_VARIABLE, "")
-    client = LoopClient(whole, is_adaptive(optimizers), settings, int(index) if index.isdecimal() else None)
-    loop = Loop(client, optimizers, batch_size, is_driven)
-    with supervised_script(settings), loop.running():
+    settings, known = Settings(**chosen), Optimizers(optimizers)
+    client = LoopClient(whole, known, is_adaptive(optimizers), settings, given_index() if index is None else index)
+    client.progress.length = length
+    loop = Loop(client, whole, known, batch_size, is_driven)
+    with supervised_script(settings), loop.running(optimizers):
         yield Run(loop)
+
+
+def given_index() -> int | None:
+    index = os.environ.get(INDEX_VARIABLE, "")
+    return int(index) if index.isdecimal() else None
 
 
 def chosen_settings(caller: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +156,7 @@ def _as_one_module(model: Any) -> nn.Module:
     )
 
 
-def checked_size(batch_size: Any) -> int:
-    if not isinstance(batch_size, int) or not 1 <= batch_size <= 2**32:
-        raise UsageError(f"batch_size must be a whole number from 1 to 2**32, not {batch_size!r}")
-    return batch_size
+def checked_size(size: Any, name: str = "batch_size") -> int:
+    if not isinstance(size, int) or not 1 <= size <= 2**32:
+        raise UsageError(f"{name} must be a whole number from 1 to 2**32, not {size!r}")
+    return size

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from gradwire._checkpoints import namesake_of, own_folder
 from gradwire._framework import FrameworkCallback
 from gradwire.core.errors import UsageError
 from gradwire.worker.loop.hooks import replaced
@@ -40,17 +42,26 @@ class LightningCallback(FrameworkCallback):
                 f"LightningCallback cannot share a model that {kind.__name__} also syncs: "
                 "run one script a GPU, each with Trainer(devices=1) and the default strategy"
             )
+        connector, name = trainer._checkpoint_connector, "_restore_modules_and_callbacks"
+        restore = getattr(connector, name)
+
+        def restore_own(path: Any = None, *arguments: Any, **keywords: Any) -> Any:
+            own = path and self._changes.enter_context(self._resuming(Path(path).parent, namesake_of(Path(path))))
+            return restore(own or path, *arguments, **keywords)
+
+        self._changes.enter_context(replaced(connector, name, restore_own))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._has_server:
             return
-        self._enter(pl_module, trainer.optimizers)
+        steps_left = trainer.estimated_stepping_batches - trainer.fit_loop.epoch_loop._batches_that_stepped
+        self._enter(pl_module, trainer.optimizers, steps_left)
         self._backward, self._losses = [], []
         if not self._index:
             return
         for saver in trainer.checkpoint_callbacks:
             if getattr(saver, "dirpath", None):
-                self._changes.enter_context(replaced(saver, "dirpath", self._own_folder(saver.dirpath)))
+                self._changes.enter_context(replaced(saver, "dirpath", own_folder(saver.dirpath, self._index)))
         self._changes.callback(self._reorder, None)
         self._reorder(trainer.fit_loop._combined_loader)
         iter(trainer.fit_loop._data_fetcher)  # it has begun the first epoch in the old order

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from gradwire._checkpoints import namesake_of, own_folder
 from gradwire._framework import FrameworkCallback
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.worker.loop.hooks import replaced
@@ -36,6 +39,11 @@ class TrainerCallback(FrameworkCallback):
     _depth = _samples = 0
     _loss: float | Tensor = 0.0
 
+    def __init__(self, *, batch_size: int | None = None, **settings: Any) -> None:
+        super().__init__(batch_size=batch_size, **settings)
+        if self._has_server:
+            _resume_own_checkpoints()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._leave(GradwireError("training began again"))
         self._is_due_to_join = False
@@ -55,23 +63,24 @@ class TrainerCallback(FrameworkCallback):
         if not self._is_due_to_join:
             return
         self._is_due_to_join = False
-        self._enter(objects["model"], objects["optimizer"])
+        self._enter(objects["model"], objects["optimizer"], state.max_steps - state.global_step)
         loader = objects["train_dataloader"]
         self._changes.enter_context(own_order(getattr(loader, "base_dataloader", loader), self._index))
         if self._index:
-            self._changes.enter_context(replaced(args, "output_dir", self._own_folder(args.output_dir)))
+            self._changes.enter_context(replaced(args, "output_dir", own_folder(args.output_dir, self._index)))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._loop:
             return
         samples, loss, self._samples, self._loss = self._samples, self._loss, 0, 0.0
         self._loop.end_batch(samples, lambda: {"loss": loss})
-        if control.should_training_stop or self._loop.client.has_ended:
-            control.should_training_stop = True
-            self._finish()  # now, so that the last evaluation and checkpoint are of the final weights
+        control.should_training_stop |= self._loop.client.has_ended
+        self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop:
+        """The last evaluation and checkpoint are of the final weights, unless those are to be the best checkpoint."""
+        is_run_over = self._loop is not None and self._loop.client.has_ended
+        if is_run_over or (control.should_training_stop and not args.load_best_model_at_end):
             self._finish()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -107,6 +116,27 @@ class TrainerCallback(FrameworkCallback):
         return watched
 
 
+@functools.cache
+def _resume_own_checkpoints() -> None:
+    """Trainer has read its checkpoint before any callback hears of the training, so this wraps `train` itself."""
+    trainers = importlib.import_module("transformers.trainer")
+    train, find_last = trainers.Trainer.train, trainers.get_last_checkpoint
+
+    @functools.wraps(train)
+    def resuming(trainer: Any, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        ours = (each for each in trainer.callback_handler.callbacks if isinstance(each, TrainerCallback))
+        if not resume_from_checkpoint or not (callback := next(ours, None)) or not callback._has_server:
+            return train(trainer, resume_from_checkpoint, *arguments, **keywords)
+        folder, find = Path(trainer.args.output_dir), find_last
+        if resume_from_checkpoint is not True:
+            folder = (named := Path(resume_from_checkpoint)).parent
+            find = find_last if named.exists() and find_last(folder) == str(named) else namesake_of(named)
+        with callback._resuming(folder, find) as own:
+            return train(trainer, own or resume_from_checkpoint, *arguments, **keywords)
+
+    trainers.Trainer.train = resuming
+
+
 def _calling_trainer(state: Any) -> Any:
     """Trainer hands its callbacks everything but itself."""
     frame = inspect.currentframe()
@@ -121,8 +151,3 @@ def _check(trainer: Any, args: Any) -> None:
     uses = {"DeepSpeed": trainer.is_deepspeed_enabled, "FSDP": trainer.is_fsdp_enabled, "DDP": args.world_size > 1}
     for name in filter(uses.get, uses):
         raise UsageError(f"TrainerCallback cannot share a model that {name} also syncs: run one plain script a GPU")
-    if args.load_best_model_at_end:
-        raise UsageError(
-            "load_best_model_at_end would put this copy's own checkpoint in place of the shared weights: switch it "
-            "off, and load trainer.state.best_model_checkpoint after training if you want that one"
-        )

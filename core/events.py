@@ -85,6 +85,22 @@ class BatchesReopened(Event, tag="redo"):
     samples: int
 
 
+class StepsLost(Event, tag="lost"):
+    """A script took them on private data, and they never reached the model."""
+
+    worker: str
+    steps: int
+
+
+class Recovered(Event, tag="recovery"):
+    """A script has brought a resumed server the work that its checkpoint lacked."""
+
+    worker: str
+    round: int
+    batches: int  # of the whole run, like `samples`
+    samples: int
+
+
 class PushChecked(Event, tag="push"):
     worker: str
     accepted: bool

@@ -105,6 +105,7 @@ class Work(msgspec.Struct, kw_only=True):
     batches: int = 0  # applied to the model
     samples: int = 0
     steps: int = 0  # batches computed, whether applied yet or not
+    lost_steps: int = 0  # on private data, that never reached the model
     tokens: float = 0.0  # 0 unless the loss counts something other than samples
     loss: float | None = None  # smoothed; the run's is the mean over the workers that are present
     losses: Series = Series()

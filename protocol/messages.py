@@ -3,6 +3,7 @@
 A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye.
 A pull runs Contents, Want, Pull, so it cannot overtake the Welcome.
 A server with no job gets its model from the first script, by Propose, Upload and FirstModel, and then offers anew.
+A resumed one gets what it has lost from a script, by Join, WantView and LostView, and all then connect anew.
 `status` sends Ask in place of Knock, and gets Status.
 Messages keep their order within a lane, and only there.
 """
@@ -32,6 +33,7 @@ Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_LENGTH)]
 
 MAX_NORMS = 1024  # in one report
 MAX_BURSTS = 16
+SKETCH_WIDTH = 256
 NEW_LAYOUT = "weights that were frozen are now trained, so every worker joins anew"
 
 Knobs = dict[str, bool | int | float | str]  # see core/model/extra_state.py
@@ -66,6 +68,7 @@ class Offer(Message, frozen=True):
     is_for_scripts: bool = False
     sets_length: bool = False  # in epochs or batches, so a script's one pass over shared data lasts the whole run
     modules: dict[str, str] = {}  # a digest of each of the user's own
+    earlier_blocks: Count = 0  # of a launched script, each of which was a run of its own
 
 
 class WantCode(Message, frozen=True):
@@ -101,6 +104,43 @@ class FirstModel(Message, frozen=True):
     is_adaptive: bool
 
 
+class ScriptState(msgspec.Struct, array_like=True, frozen=True):
+    index: Count | None = None  # that it had, or was launched with
+    steps: Count = 0  # on data of its own
+    unsettled: Count = 0  # of those; no update had included them when its last connection broke
+    done: Count = 0  # the run's batches in its view
+
+
+class Bookmark(msgspec.Struct, array_like=True, frozen=True):
+    """Where a run of scripts stood at an update. With that and the view, a script can restore a killed server."""
+
+    done_below: Count
+    done_beyond: list[Count]
+    restart_point: tuple[Count, Count]
+    samples: Count
+    epochs: Amount
+    unleased: Count
+    seconds: Amount
+    loops: Count
+    unfinished: list[Count]  # the indices of loops on private data
+
+    @property
+    def done(self) -> int:
+        return self.done_below + len(self.done_beyond) + self.unleased
+
+
+class WantView(Message, frozen=True):
+    """The script's view is later than the server's own weights."""
+
+
+class LostView(Message, frozen=True):
+    """The body is the view, then its buffers."""
+
+    lane = Lane.MODEL
+    version: Count
+    bookmark: Bookmark
+
+
 class Join(Message, frozen=True):
     worker_id: Name  # lasts as long as the worker's process
     name: Name
@@ -113,7 +153,7 @@ class Join(Message, frozen=True):
     codec: Name | None = None  # for its pushes, whatever the plan says
     host: Text = ""
     cpu_threads: Count = 0  # none, if it computes on an accelerator
-    index: Count | None = None  # that a script had, or was launched with
+    script: ScriptState | None = None
 
 
 class Welcome(Message, frozen=True):
@@ -173,6 +213,8 @@ class Update(Message, frozen=True):
     included: Count = 0  # the receiver's pushes of this fragment are in, up to this id
     fragment: Count | None = None  # None for the whole model
     is_echo: bool = False  # the payload is that of the included push
+    is_edit: bool = False  # the payload is a script's edit, and no change to be added
+    bookmark: Bookmark | None = None
 
 
 class Arrived(Message, frozen=True):
@@ -189,7 +231,9 @@ class Orders(Message, frozen=True):
     ahead: Count  # while its last push is in flight, compute no more than so many
     until: Count | None = None  # in lockstep: the batches below this number belong to the open round
     is_paused: bool = False  # also before the start
-    epochs_done: Count = 0  # for scripts
+    epochs_done: Count = 0  # these three are for scripts
+    step_limit: Count | None = None  # on private data, until the others have come further
+    settled_edit: Count = 0  # the updates before this hold the outcome of its edits, up to this id
 
 
 class WantBatches(Message, frozen=True):
@@ -199,6 +243,21 @@ class WantBatches(Message, frozen=True):
     batch_size: Annotated[int, Meta(ge=1, le=2**32)]
     drop_last: bool
     epochs: Count  # it takes batches of so many, from the run's first
+
+
+class Edit(Message, frozen=True):
+    """A script has changed weights between two steps. The body is the edit, then the listed buffers."""
+
+    lane = Lane.MODEL
+    id: Count
+    base: Count
+    payload_bytes: Count
+    buffers: list[Count]
+    direction: Annotated[list[Finite], Meta(max_length=SKETCH_WIDTH)]  # a sketch of the change, of length 1
+    digest: Text  # of the edited tensors' new values
+    is_relative: bool  # it scales or shifts, so twice is not the same as once
+    is_first: bool  # it came before the loop's first step
+    is_final: bool  # or after its last
 
 
 class Finished(Message, frozen=True):
@@ -253,12 +312,12 @@ class Lease(Message, frozen=True):
     position: Count = 0  # the run's batches before it, for schedulers
 
 
-MARKED_STEPS = range(3, 9)  # a loop reseeds after its first step, and may have drawn the second batch by then
+MARKED_STEPS = range(3, 6)  # a loop reseeds after its first step, and may have drawn the second batch by then
 
 
 class Computed(Message, frozen=True):
     term: Count
-    number: Count
+    number: Count  # of the lease, or else of the script's own step
     loss: Finite
     weight: Amount
     seconds: Amount
@@ -267,6 +326,7 @@ class Computed(Message, frozen=True):
     batch_bytes: Count = 0  # as they came with the lease
     own_samples: Annotated[int, Meta(ge=0, le=2**32)] = 0  # of a script's step on data of its own, which has no lease
     mark: Finite = 0.0  # of such a step's gradient, early on; loops on the same data have the same
+    length: Count = 0  # of that loop, or of its epoch, if it is known
 
 
 class Failed(Message, frozen=True):
@@ -337,7 +397,7 @@ class Flush(Message, frozen=True):
 
 
 class Flushed(Message, frozen=True):
-    """Follows the final pushes."""
+    """Follows the final pushes. The body, if any, is what fp32 could not hold of each fp64 tensor."""
 
     lane = Lane.MODEL
     term: Count
@@ -349,6 +409,7 @@ class End(Message, frozen=True):
     status: Name
     reason: Text = ""
     tensors: list[str] = []
+    incarnation: Text = ""
 
 
 class Goodbye(Message, frozen=True):
@@ -356,10 +417,10 @@ class Goodbye(Message, frozen=True):
 
 
 _Joining = Knock | Ask | WantCode | Join | Probed | Want
-_FromScript = Propose | FirstModel | WantBatches | Finished
+_FromScript = Propose | FirstModel | LostView | WantBatches | Edit | Finished
 _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye | Extra | Changed
 FromWorker = _Joining | _FromScript | _Working
-_Admitting = Offer | Code | Upload | Welcome | Refusal | Probe | Contents | Pull
+_Admitting = Offer | Code | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
 FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra
 
 _LENGTH = struct.Struct("<I")

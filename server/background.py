@@ -17,6 +17,7 @@ from torch import Tensor
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.events import Checkpointed, Event, Validated
 from gradwire.core.job.user_code import user_code
+from gradwire.core.model.layout import move_model
 from gradwire.core.model.tree import map_tensors
 from gradwire.core.records import Criterion
 from gradwire.core.text import suggestion
@@ -159,7 +160,7 @@ class BackgroundWork:
                 entries = [entry for entry in (*self._layout.trained, *self._layout.buffers) if entry.name in best]
                 self._layout.assign(entries, [best[entry.name] for entry in entries])
                 self._model.extra_state.write(best)
-            prepared.model.to(prepared.device)  # an override of this or of train() may return None
+            move_model(prepared.model, prepared.device)
             prepared.model.train(not prepared.validator)
             prepared.job.export(prepared.model, prepared.folder.path)
 

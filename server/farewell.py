@@ -48,7 +48,7 @@ def say_farewell(
 def _with_final_weights(prepared: Preparation, end: messages.End) -> tuple[messages.End, list[Buffer]]:
     """For scripts, which go on with the very weights of model.pt."""
     model, layout = prepared.global_model, prepared.layout
-    model.weights.copy_to_model()
+    model.values(copy=False).write_into(layout, model.extra_state)
     values = [*layout.tensors(layout.trained), *model.buffers]
     names = [entry.name for entry in (*layout.trained, *layout.buffers)]
     return msgspec.structs.replace(end, tensors=names), [raw_bytes(value) for value in values]

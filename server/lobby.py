@@ -7,7 +7,6 @@ import logging
 import psutil
 
 from gradwire.core.errors import GradwireError, PeerError
-from gradwire.core.job.datasets import Fingerprint
 from gradwire.core.model.layout import Entry, read_tensors
 from gradwire.core.model.tensors import DTYPES
 from gradwire.core.text import format_bytes, printable
@@ -16,8 +15,6 @@ from gradwire.protocol.link import Link
 from gradwire.server.preparation import Preparation
 
 log = logging.getLogger(__name__)
-
-_NO_MODEL = messages.Offer("none", "", "", {}, 0, [], Fingerprint(None, 0, ""), is_for_scripts=True)
 
 
 class Lobby:
@@ -32,7 +29,7 @@ class Lobby:
         match message:
             case messages.Knock():
                 self.knocked.add(peer)
-                self._link.send(peer, _NO_MODEL)
+                self._link.send(peer, self._prepared.offer)
             case messages.Propose() if message.model_bytes > (memory := psutil.virtual_memory().total) / 2:
                 self._refuse(
                     peer,

@@ -13,6 +13,7 @@ from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.job.bundle import Bundle
 from gradwire.core.model.tensors import Buffer
 from gradwire.core.records import Figures, Snapshot, Transfer
+from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
 from gradwire.protocol.batches import decode_batch, encode_batch
 from gradwire.protocol.link import Received
@@ -36,11 +37,13 @@ class Peers:
         self._prepared, self._link, self._owner, self._bundle, self._record = prepared, link, owner, bundle, record
         self.open: set[int] = set()
         self.admitted: dict[int, Connection] = {}
+        self._with_later_view: dict[int, messages.Join] = {}  # while it is on its way
         self._answered: set[int] = set()  # a status or the code is sent once, against floods
 
     def note_closed(self, peer: int) -> None:
         self.open.discard(peer)
         self._answered.discard(peer)
+        self._with_later_view.pop(peer, None)
         if connection := self.admitted.pop(peer, None):
             self._record(connection.network_event(Figures()))
 
@@ -60,7 +63,7 @@ class Peers:
             if connection := self.admitted.get(event.peer):
                 self._hear_worker(stage, connection, event.message, event.body)
             else:
-                self._hear_stranger(stage, event.peer, event.message)
+                self._hear_stranger(stage, event.peer, event.message, event.body)
         except PeerError as error:
             self._link.drop(event.peer, str(error))
 
@@ -88,7 +91,7 @@ class Peers:
                 transfers.append(Transfer(what, worker.pushes.final * size + done, parts * size))
         return transfers
 
-    def _hear_stranger(self, stage: Stage, peer: int, message: messages.Message) -> None:
+    def _hear_stranger(self, stage: Stage, peer: int, message: messages.Message, body: memoryview) -> None:
         if isinstance(message, messages.Knock):
             self._link.send(peer, stage.offer)
         elif isinstance(message, messages.WantCode) and peer not in self._answered:
@@ -96,6 +99,8 @@ class Peers:
             self._link.send(peer, *code_message(self._owner.bundle_for(peer, self._bundle)))
         elif isinstance(message, messages.Join):
             self._admit(stage, peer, message)
+        elif isinstance(message, messages.LostView) and (request := self._with_later_view.pop(peer, None)):
+            self._recover(stage, peer, request, message, body)
         elif not isinstance(message, messages.Propose):  # which the real offer has overtaken
             self._link.drop(peer, f"a {type(message).__name__} came before admission")
 
@@ -103,6 +108,10 @@ class Peers:
         guest, model, coordinator = self._link.guest_of(peer), self._prepared.global_model, stage.coordinator
         if self._owner.is_revoked(guest):
             self._link.send(peer, messages.Refusal("the run's owner has revoked this invitation", is_final=True))
+        elif self._has_later_view(stage, request):
+            self._with_later_view[peer] = request
+            self._link.raise_limit(peer, limits.payload_limit(2 * model.layout.pull_bytes()))
+            self._link.send(peer, messages.WantView())
         elif (traffic := self._link.traffic(peer)) and (
             worker := coordinator.join(peer, request, time.monotonic(), guest)
         ):
@@ -110,6 +119,20 @@ class Peers:
             self.admitted[peer] = Connection(worker, traffic)
             if model.extra or model.knobs:
                 coordinator.outbox.send(peer, messages.Extra(model.knobs), [encode_batch(model.extra)])
+
+    def _has_later_view(self, stage: Stage, request: messages.Join) -> bool:
+        is_of_this_model = request.layout_fingerprint == self._prepared.layout.fingerprint
+        done = request.script.done if request.script and is_of_this_model else 0
+        return stage.coordinator.is_behind(request.version, done)
+
+    def _recover(
+        self, stage: Stage, peer: int, request: messages.Join, view: messages.LostView, body: memoryview
+    ) -> None:
+        if stage.coordinator.is_behind(view.version, view.bookmark.done):
+            stage.recovered = (printable(request.name), view, body)
+            stage.coordinator.lifecycle.abandon()
+        else:  # another script was quicker
+            raise PeerError("the server has its weights back")
 
     def _hear_worker(self, stage: Stage, connection: Connection, message: messages.Message, body: memoryview) -> None:
         prepared, coordinator, worker, now = self._prepared, stage.coordinator, connection.worker, time.monotonic()
@@ -127,6 +150,8 @@ class Peers:
                 prepared.global_model.extra = state
             case messages.Changed():
                 stage.note_changed(message, body)
+            case messages.Flushed() if worker.script and len(body):
+                prepared.global_model.note_digits(worker.id, body)
             case messages.WantBatches() if worker.script:
                 self._share_dataset(stage, connection, message)
         coordinator.hear(worker.peer, message, body, now)

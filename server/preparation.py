@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -18,20 +19,20 @@ from gradwire.core.errors import UsageError
 from gradwire.core.files import folder_bytes
 from gradwire.core.job.building import build_model
 from gradwire.core.job.bundle import Bundle, make_bundle
-from gradwire.core.job.datasets import Data, data_difference
+from gradwire.core.job.datasets import Data, Fingerprint, data_difference
 from gradwire.core.job.definition import Job
 from gradwire.core.job.source import JobSource, module_digests
 from gradwire.core.job.stepper import Stepper
 from gradwire.core.model.devices import pick_device
-from gradwire.core.model.layout import Entry, Layout, first_difference, stand_in
+from gradwire.core.model.layout import Entry, Layout, first_difference, move_model, stand_in
 from gradwire.core.model.modes import enter_training_mode
 from gradwire.core.model.transfer import CPU
-from gradwire.core.model.weights import Weights
 from gradwire.core.settings.config import overlay
 from gradwire.core.settings.declared import DECLARED, Settings, read_settings
 from gradwire.protocol.batches import check_batch_size
 from gradwire.protocol.messages import Offer
 from gradwire.server.model.global_model import GlobalModel
+from gradwire.server.model.true_weights import TrueWeights
 from gradwire.server.model_copy import ModelCopy
 from gradwire.server.planning.planner import choose_mode
 from gradwire.server.storage.checkpoints import tensors_of
@@ -96,6 +97,7 @@ class Preparation:
         self.epochs = settings.epochs or (None if is_open_ended else 1.0)
         self.safekeeping = Safekeeping(folder, settings)
         self.has_model = False
+        self.earlier_blocks = 0  # of the launched script
         self.bundle: Bundle | None = None
         self._modules: dict[str, str] = {}
         earlier = folder.manifest
@@ -110,7 +112,7 @@ class Preparation:
         for name in ("args", "best", "export_best"):
             if getattr(settings, name):
                 raise UsageError(f"{DECLARED[name].flag} needs a job")
-        if earlier:
+        if earlier and self.safekeeping.has_weights():  # or else the first script brings them, as at the start
             self.adopt(earlier.layout, None, earlier.recipe["optimizer"] != "SGD")
 
     def adopt(self, entries: Sequence[Entry], values: Sequence[Tensor] | None, is_adaptive: bool) -> None:
@@ -143,8 +145,8 @@ class Preparation:
         given = {entry: value for entry in layout.frozen if (value := changed.get(entry.name)) is not None}
         layout.assign(given, given.values())
         self.layout = Layout(self.model, {e.name: e.kind == "trained" or e.name in changed for e in layout.entries})
-        earlier.stepper.weights = Weights(self.layout, earlier.true.device)
-        self.global_model = GlobalModel(earlier.stepper.weights, earlier.stepper)
+        weights = earlier.stepper.weights = TrueWeights(self.layout, earlier.true.device)
+        self.global_model = GlobalModel(weights, earlier.stepper)
         self.global_model.extra, self.global_model.knobs = earlier.extra, earlier.knobs
         self.frozen_digest = self.layout.frozen_digest()
         if self.validator:
@@ -153,11 +155,15 @@ class Preparation:
     @property
     def offer(self) -> Offer:
         """What a worker is to build."""
+        if not self.has_model:
+            no_model = Offer(self.run_id, "", "", {}, 0, [], Fingerprint(None, 0, ""), is_for_scripts=True)
+            return msgspec.structs.replace(no_model, earlier_blocks=self.earlier_blocks)
         manifest, settings = self.manifest, self.settings
         job = (self.source.name, self.source.digest, settings.args or {}, settings.seed)
         promoted = [new.name for new, old in zip(self.layout.entries, manifest.layout, strict=True) if new != old]
         of_scripts = (self.source.is_for_scripts, bool(settings.epochs or settings.steps))
-        return Offer(manifest.id, *job, self.layout.entries, manifest.train, promoted, *of_scripts, self._modules)
+        model = (self.layout.entries, manifest.train, promoted)
+        return Offer(manifest.id, *job, *model, *of_scripts, self._modules, self.earlier_blocks)
 
     def _prepare(self, job: Job) -> None:
         settings, self.job = self.settings, job
@@ -173,7 +179,7 @@ class Preparation:
         check_batch_size(self.train.sample_batch())
         enter_training_mode(self.model)
         source_digest = self._load_first_weights()
-        weights = Weights(self.layout, self._place_model())
+        weights = TrueWeights(self.layout, self._place_model())
         with self.source.reads.recording():
             self.global_model = GlobalModel(weights, Stepper(job, self.model, weights))
         if path := self.source.path:
@@ -235,7 +241,7 @@ class Preparation:
         own = self.layout.tensors(self.layout.trained[:1])[0].device
         device = own if own.type == "cuda" else _arithmetic_device(self.device, self.layout)
         if device.type == "cuda":
-            self.model.to(device)
+            move_model(self.model, device)
         return device
 
     def _choose_who_steps(self) -> None:

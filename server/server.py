@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import psutil
 import torch
 
 from gradwire.core import events
-from gradwire.core.errors import GradwireError
+from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.files import write_json
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.records import EventDict, Memory, Snapshot
@@ -26,6 +27,7 @@ from gradwire.protocol.listener import Listener
 from gradwire.server.background import Continuation
 from gradwire.server.callbacks import Callback, Callbacks
 from gradwire.server.control.actions import Deliver, Drop, Send
+from gradwire.server.control.bookmarks import moved_to
 from gradwire.server.control.coordinator import TICK_SECONDS, Coordinator
 from gradwire.server.control.phase import NEW_LAYOUT, Phase
 from gradwire.server.data.loading import Delivery, Loader, Unreadable
@@ -226,8 +228,8 @@ class Server:
         self._present.background.validate_now()
         self._saving_seconds = self._present.background.closing_seconds
         self._serve_stage(callbacks)
-        while self._present.changed:
-            self._lay_out_anew()
+        while self._present.changed or self._present.recovered:
+            self._recover(*self._present.recovered) if self._present.recovered else self._lay_out_anew()
             if self._coordinator.lifecycle.phase is not Phase.ENDED:
                 self._serve_stage(callbacks)
 
@@ -238,6 +240,8 @@ class Server:
             stage.feed()
             for event in self._take_events(coordinator.next_deadline - time.monotonic()):
                 self._handle(event)
+                if stage.recovered:
+                    return
             now = time.monotonic()
             coordinator.advance(now)
             self._act()
@@ -267,11 +271,47 @@ class Server:
         if lifecycle.status != NEW_LAYOUT:
             self._coordinator.lifecycle = lifecycle
             return
-        for worker in workers:
-            self._link.drop(worker.peer, messages.NEW_LAYOUT)
+        if self._prepared.source.is_for_scripts:  # a script's view restores only a server that has its layout
+            self._present.background.ask_for_checkpoint(lambda _: None)
+        self._have_all_join_anew(earlier, messages.NEW_LAYOUT)
+
+    def _recover(self, name: str, view: messages.LostView, body: memoryview) -> None:
+        """A script holds rounds that came after the checkpoint, so the run goes on from its view."""
+        earlier, bookmark = self._present, view.bookmark
+        earlier.close()
+        earlier.background.close()
+        self._drain()
+        state = earlier.coordinator.state_dict()
+        try:
+            self._prepared.global_model.take_view(body)
+        except PeerError as error:
+            raise GradwireError(f"{name} has later weights than the checkpoint, but {error}") from None
+        log.info("%s brought back the work up to round %d, which the checkpoint lacked", name, view.version)
+        self._open_stage(moved_to(state, view.version, bookmark), returning=bookmark.loops)
+        self._record(events.Recovered(name, view.version, bookmark.done, bookmark.samples))
+        self._present.background.ask_for_checkpoint(lambda _: None)
+        self._have_all_join_anew(earlier, "the server has taken a script's later weights")
+
+    def _drain(self) -> None:
+        """No answer for a stage that was abandoned may reach the next."""
+        self._link.post(last := object())
+        kept = []
+        while (event := self._link.next_event(TICK_SECONDS)) is not last:
+            match event:
+                case Opened():
+                    self._peers.open.add(event.peer)
+                case Closed():
+                    self._peers.note_closed(event.peer)
+                case _StopRequest() | Exception():
+                    kept.append(event)
+        for event in kept:
+            self._link.post(event)
+
+    def _have_all_join_anew(self, earlier: Stage, reason: str) -> None:
+        for worker in earlier.coordinator.workers.all:
             self._record(events.WorkerChanged(worker.name, "left", "it joins again"))
-        for peer in self._peers.open - {worker.peer for worker in workers}:  # they hold the old offer
-            self._link.drop(peer, messages.NEW_LAYOUT)
+        for peer in self._peers.open:  # the others hold the old offer
+            self._link.drop(peer, reason)
 
     def _take_events(self, timeout: float) -> Iterator[object]:
         """It deals with what means the same in every phase, and yields the rest."""
@@ -385,7 +425,7 @@ class Server:
     def _say_farewell(self, failure: GradwireError | None) -> None:
         self.stayed_to_the_end = {worker.name for worker in self._coordinator.workers.all}
         status = "failed" if failure else self._coordinator.lifecycle.status
-        end = messages.End(status, str(failure or "")[: limits.MAX_TEXT_LENGTH])
+        end = messages.End(status, str(failure or "")[: limits.MAX_TEXT_LENGTH], incarnation=secrets.token_hex(8))
         say_farewell(self._prepared, self._link, self._peers, end, self._take_events)
         self._present.model_thread.close()
         self._take_late_events()

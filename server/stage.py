@@ -1,4 +1,4 @@
-"""The parts of a server that are built for one layout of the model. A run has more than one if frozen weights thaw."""
+"""The parts of a server that are built for one layout of the model. Thawed weights or a recovered view end a stage."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Stage:
         self._prepared, self._post, self.offer = prepared, post, prepared.offer
         self.coordinator = _make_coordinator(prepared, state, returning)
         self.changed: dict[str, Tensor | None] = {}  # frozen weights, and their new values
+        self.recovered: tuple[str, messages.LostView, memoryview] | None = None  # and who brought it
         self._feeder: Feeder | None = None
         self._is_feeding = False
         if not prepared.source.is_for_scripts or prepared.manifest.recipe.get("shared"):

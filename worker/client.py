@@ -111,9 +111,12 @@ class Client(ABC):
                     log.log(level, "lost the server at %s: %s", self._address, event.reason)
                     self._begin_waiting()
                 self._link.obstacle = event.reason
-                self._session = self._peer = self._link.prepare = None
+                self._lose_session(event.reason)
             case Exception():
                 raise event
+
+    def _lose_session(self, reason: str) -> None:
+        self._session = self._peer = self._link.prepare = None
 
     def _on_message(self, received: Received) -> None:
         peer, message = received.peer, received.message
@@ -131,14 +134,16 @@ class Client(ABC):
             case _ if self._session:
                 self._session.hear(message, received.body, received.prepared)
 
-    def _apply_to_join(self, peer: int, replica: Replica, has_data: bool, index: int | None = None) -> None:
+    def _apply_to_join(
+        self, peer: int, replica: Replica, has_data: bool, script: messages.ScriptState | None = None
+    ) -> None:
         largest = limits.payload_limit(max(replica.layout.pull_bytes(with_frozen=True), limits.MAX_BATCH_BYTES))
         self._link.raise_limit(peer, largest)
         model = (replica.layout.fingerprint, replica.frozen_digest, replica.version, replica.view.checksum())
         first_buffers = replica.buffers_digest() if replica.version is None else ""
         own = (has_data, first_buffers, self._codec.spec if self._codec else None)
         machine = (socket.gethostname(), torch.get_num_threads() if self._device.type == "cpu" else 0)
-        self._link.send(peer, messages.Join(self._id, self.name, *model, *own, *machine, index))
+        self._link.send(peer, messages.Join(self._id, self.name, *model, *own, *machine, script))
 
     def _say_goodbye(self, with_push: bool = True) -> None:
         session, peer = self._session, self._peer
@@ -172,7 +177,7 @@ class Client(ABC):
         log.warning("dropping the connection: %s", printable(str(error)))
         if self._peer is not None:
             self._link.drop(self._peer, str(error))
-        self._session = self._peer = None
+        self._lose_session(str(error))
         self._begin_waiting()
 
     def _begin_waiting(self) -> None:

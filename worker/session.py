@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from gradwire.compression.codec import Codec, NonFiniteError
 from gradwire.core.errors import PeerError
-from gradwire.core.model.tensors import raw_bytes
+from gradwire.core.model.tensors import Buffer, raw_bytes
 from gradwire.core.records import Figures, Transfer
 from gradwire.protocol import messages
 from gradwire.protocol.batches import decode_batch
@@ -100,7 +100,7 @@ class Session(ABC):
         if (term := self._exchange.term) is not None:
             if names := self._replica.frozen.changed(thorough=True):
                 self._tell_of_change(names, with_values=True)
-            self._send(messages.Flushed(term))
+            self._send(messages.Flushed(term), self._last_digits())
         self._drop_work()
         self.flushed_bytes = int(self.meter.totals["compressed_bytes"] - before)
 
@@ -118,6 +118,10 @@ class Session(ABC):
     @abstractmethod
     def _settle(self) -> None:
         """Account for the batch that is under way, before a flush."""
+
+    def _last_digits(self) -> list[Buffer]:
+        """A job's optimizer steps in fp32, so it has none."""
+        return []
 
     def _is_push_due(self, orders: messages.Orders) -> bool:
         exchange = self._exchange

@@ -13,7 +13,8 @@ from gradwire.core.job.datasets import Data, data_difference
 from gradwire.core.job.definition import Job
 from gradwire.core.job.source import JobSource
 from gradwire.core.job.stepper import Stepper
-from gradwire.core.model.layout import Layout, first_difference
+from gradwire.core.model.layout import Layout, first_difference, move_model
+from gradwire.core.model.weights import Weights
 from gradwire.core.plan import Plan
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import printable
@@ -41,7 +42,7 @@ class Training:
     ) -> None:
         self.offer, self.settings, self.device = offer, settings, device
         self.job, layout = build_as_offered(source, offer, settings, device)
-        self.model, self.replica = layout.model, Replica(layout, device)
+        self.model, self.replica = layout.model, Replica(Weights(layout, device))
         self.stepper = Stepper(self.job, self.model, self.replica.weights)
         self._stepper_saw: int | None = None  # the checksum of the weights on which the optimizer was built
         own_copy = _verified_copy(self.job, offer) if settings.local_data else None
@@ -80,7 +81,8 @@ class Training:
 
     def lay_out(self, offer: Offer) -> None:
         """The same run has come to train more of the model. The optimizer keeps its state."""
-        self.offer, self.replica = offer, Replica(layout_as_offered(self.model, offer, is_rejoining=True), self.device)
+        layout = layout_as_offered(self.model, offer, is_rejoining=True)
+        self.offer, self.replica = offer, Replica(Weights(layout, self.device))
         self.stepper.weights = self.replica.weights
         self.engine = self._make_engine(self)
 
@@ -109,7 +111,7 @@ def build_as_offered(source: JobSource, offer: Offer, settings: Settings, device
         job = source.build(offer.args)
     except UsageError as error:
         raise JobDiffersError(f"{file_problem}: {error}") if is_other_file else error from None
-    model = build_model(job, offer.seed).to(device)
+    model = move_model(build_model(job, offer.seed), device)
     try:
         layout = layout_as_offered(model, offer)
     except JobDiffersError as error:

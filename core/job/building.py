@@ -1,7 +1,6 @@
 """Calling the job's model() and optimizer()."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job.definition import Job
+from gradwire.core.job.rates import is_optimizer, searches_line
 from gradwire.core.job.seeding import seed_everything
 from gradwire.core.job.user_code import user_code
 
@@ -57,18 +57,12 @@ def build_optimizers(job: Job, model: nn.Module) -> tuple[list[Optimizer], list[
             )
     optimizers = [part for part in parts if is_optimizer(part)]
     for optimizer in optimizers:
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
+        if searches_line(optimizer):
             raise UsageError(
                 f"{type(optimizer).__name__} computes the loss again inside each step, which a job cannot offer; "
                 "use an optimizer whose step() needs no closure, or keep your own loop with gradwire.join"
             )
     return optimizers, [part for part in parts if isinstance(part, LRScheduler)]
-
-
-def is_optimizer(candidate: Any) -> bool:
-    """Wrappers often do not derive from torch's class."""
-    return callable(getattr(candidate, "step", None)) and hasattr(candidate, "param_groups")
 
 
 def unnested(given: Any) -> Iterator[Any]:
@@ -79,7 +73,7 @@ def unnested(given: Any) -> Iterator[Any]:
         yield given
 
 
-def check_holdings(optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+def check_holdings(optimizers: Sequence[Optimizer], model: nn.Module, may_be_frozen: bool = False) -> None:
     own = set(map(id, model.parameters()))
     held = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
     if foreign := [weight for weight in held if weight.requires_grad and id(weight) not in own]:
@@ -87,5 +81,5 @@ def check_holdings(optimizers: Sequence[Optimizer], model: nn.Module) -> None:
             f"the optimizer holds a weight that is not the model's (of shape {list(foreign[0].shape)}), and so would "
             "never be shared: keep every trained weight in the model, and build the optimizer from that"
         )
-    if not any(weight.requires_grad for weight in held):
+    if not may_be_frozen and not any(weight.requires_grad for weight in held):
         raise UsageError("the optimizer holds none of the model's trained weights")

@@ -1,7 +1,9 @@
 """An optimizer's learning rates: scaling them for one step, and the torch schedulers that set them."""
 
 import contextlib
+import functools
 import gc
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,9 +16,39 @@ from gradwire.core.errors import UsageError
 
 
 def is_adaptive(optimizers: Sequence[Optimizer]) -> bool:
-    """Whether the size of a step is independent of the gradient's scale, as in Adam and unlike SGD."""
-    inner = (held for each in optimizers for held in (each, *vars(each).values()))  # wrappers hold another
-    return not any(isinstance(each, torch.optim.SGD | torch.optim.ASGD) for each in inner)
+    """Whether a step is its rate times a size that the gradient's scale does not change, as in Adam and unlike SGD."""
+    inner = map(innermost, optimizers)
+    return not any(isinstance(each, torch.optim.SGD | torch.optim.ASGD) or searches_line(each) for each in inner)
+
+
+def searches_line(optimizer: Any) -> bool:
+    """Whether it needs the loss inside each step, as L-BFGS does, and so picks the step's length by itself."""
+    kind: Any = type(optimizer)
+    return _needs_closure(kind)
+
+
+@functools.cache
+def _needs_closure(kind: Any) -> bool:
+    closure = inspect.signature(getattr(kind, "step", lambda: None)).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def is_optimizer(candidate: Any) -> bool:
+    """Wrappers often do not derive from torch's class."""
+    return callable(getattr(candidate, "step", None)) and hasattr(candidate, "param_groups")
+
+
+def wrapped_by(optimizer: Any) -> list[Any]:
+    """Itself, the optimizer that it wraps, and so on."""
+    found = [optimizer]
+    for each in found:
+        held = (value for value in vars(each).values() if not isinstance(value, type) and is_optimizer(value))
+        found += [value for value in held if all(value is not known for known in found)]
+    return found
+
+
+def innermost(optimizer: Any) -> Any:
+    return wrapped_by(optimizer)[-1]
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ class Stepper:
         self.has_stepped = False
         for optimizer in self._optimizers:
             # On CUDA the fused kernel wants its step counts on the device, and earlier state has them on the host.
-            if weights.flat.is_cpu or (weights.flat.is_cuda and not _state_of(optimizer)):
+            if weights.device.type == "cpu" or (weights.device.type == "cuda" and not _state_of(optimizer)):
                 fuse(optimizer)
 
     @property
@@ -112,7 +112,7 @@ class Stepper:
         if not self.has_eval_mode:
             yield
             return
-        trained = self.weights.flat.clone()
+        trained = self.weights.read()
         with self.weights.in_fp32():
             self._switch("eval")
         try:
@@ -120,7 +120,7 @@ class Stepper:
         finally:
             with self.weights.in_fp32():
                 self._switch("train")
-                self.weights.flat.copy_(trained)  # the way back rounds
+                self.weights.write(trained)  # the way back rounds
 
     def is_finite(self) -> bool:
         states = (state for each in self._optimizers for state in _state_of(each).values() if isinstance(state, dict))

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.core.errors import PeerError, UsageError
-from gradwire.core.model.tensors import DTYPES, Buffer, digest, dtype_name, from_raw_bytes
+from gradwire.core.model.tensors import DTYPES, Buffer, copy_into, digest, dtype_name, from_raw_bytes
 
 Kind = Literal["trained", "frozen", "tied", "buffer"]
 
@@ -66,7 +66,7 @@ class Layout:
         self.shapes = tuple(entry.shape for entry in self.trained)
         self.size = sum(entry.size for entry in self.trained)
         self.fingerprint = hashlib.sha256(msgspec.json.encode(self.entries)).hexdigest()
-        self._starts = list(itertools.accumulate((entry.size for entry in self.trained), initial=0))
+        self.starts = list(itertools.accumulate((entry.size for entry in self.trained), initial=0))
         # What a pull can hold. The view is fp32 whatever the model's own types.
         as_view = [msgspec.structs.replace(entry, dtype="float32") for entry in self.trained]
         self.pulled = as_view + self.buffers + self.frozen
@@ -77,10 +77,9 @@ class Layout:
         """The model's tensors as they are now. Looked up each time, since modules may replace their buffers."""
         return [getattr(*self._homes[entry.name], None) for entry in entries]  # type: ignore[misc]
 
-    @torch.no_grad()
     def assign(self, entries: Iterable[Entry], values: Iterable[Tensor]) -> None:
         for tensor, value in zip(self.tensors(entries), values, strict=True):
-            tensor.copy_(value)
+            copy_into(tensor, value)
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector, one for each trained tensor."""
@@ -89,8 +88,17 @@ class Layout:
 
     def spans_within(self, indices: Iterable[int], part: slice) -> list[slice]:
         """Where these trained tensors lie in a part of the flat vector, counted from the part's start."""
-        edges = ((max(self._starts[index], part.start), min(self._starts[index + 1], part.stop)) for index in indices)
+        edges = ((max(self.starts[index], part.start), min(self.starts[index + 1], part.stop)) for index in indices)
         return [slice(start - part.start, stop - part.start) for start, stop in edges if start < stop]
+
+    def buffers_beside(self, indices: Iterable[int]) -> set[int]:
+        """The buffers whose nearest module with trained weights holds one of these."""
+        holding = {module for index in indices for module in _modules_around(self.trained[index].name)}
+        if not holding:
+            return set()
+        trained = {module for entry in self.trained for module in _modules_around(entry.name)}
+        nearest = (next(name for name in _modules_around(entry.name) if name in trained) for entry in self.buffers)
+        return {index for index, module in enumerate(nearest) if module in holding}
 
     def frozen_digest(self) -> str:
         return digest(self.tensors(self.frozen))
@@ -165,6 +173,22 @@ def stand_in(entries: Sequence[Entry], values: Sequence[Tensor] | None = None) -
             tensor = tensor if entry.kind == "buffer" else nn.Parameter(tensor, entry.kind == "trained")
         (model._parameters if isinstance(tensor, nn.Parameter) else model._buffers)[entry.name] = tensor
     return model
+
+
+def move_model(model: nn.Module, device: torch.device) -> nn.Module:
+    """`Module.to` makes two tensors of a buffer that two modules share."""
+    places = [(module, name, id(buffer)) for module in model.modules() for name, buffer in module._buffers.items()]
+    model.to(device)  # an override of it may return None
+    moved: dict[int, Tensor | None] = {}
+    for module, name, identity in places:
+        module._buffers[name] = moved.setdefault(identity, module._buffers[name])
+    return model
+
+
+def _modules_around(name: str) -> Iterator[str]:
+    """From the nearest to the model itself."""
+    while name:
+        yield (name := name.rpartition(".")[0])
 
 
 def _fits(entry: Entry, tensor: Tensor | None) -> bool:

@@ -42,9 +42,24 @@ def from_raw_bytes(data: Buffer, dtype: torch.dtype, shape: Sequence[int]) -> Te
     return tensor
 
 
+@torch.no_grad()
+def copy_into(tensor: Tensor, value: Tensor) -> None:
+    """Also where `expand()` has made many elements one. Autograd is not told, since it is no step of the model's."""
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
+    tensor.data[once].copy_(value[once])
+
+
 def same_bits(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal` on the values, this holds for NaN."""
     return torch.equal(octets(first), octets(second)) if first.numel() and second.numel() else True
+
+
+def differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Whether the two of each pair are unequal. A GPU is waited for once."""
+    if all(first.is_cpu for first, _ in pairs):
+        return [not torch.equal(first, second) for first, second in pairs]
+    unequal: list[bool] = torch.stack([(a != b).any().to(pairs[0][0].device) for a, b in pairs]).tolist()
+    return unequal
 
 
 def octets(tensor: Tensor) -> Tensor:

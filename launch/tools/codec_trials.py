@@ -23,7 +23,7 @@ from gradwire.core.job.source import JobSource
 from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.devices import pick_device
-from gradwire.core.model.layout import Layout
+from gradwire.core.model.layout import Layout, move_model
 from gradwire.core.model.weights import Weights
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.serving import serve
@@ -74,23 +74,23 @@ def train_with_codecs(source: JobSource, chosen: Mapping[str, Any]) -> Iterator[
 
 def _real_vectors(source: JobSource, settings: Settings) -> tuple[dict[str, Tensor], Shapes]:
     job, device = source.build(settings.args or {}), pick_device(settings.device)
-    model = build_model(job, settings.seed).to(device)
+    model = move_model(build_model(job, settings.seed), device)
     layout, data = Layout(model), Data(job, "train", settings.seed)
     weights = Weights(layout, device)
     stepper, engine = Stepper(job, model, weights), TorchEngine(job, weights, device, settings)
     feeder = Feeder(job, data, settings.seed, epochs=None)
     tickets = itertools.chain.from_iterable(feeder.take()[0] for _ in itertools.count())
-    gradient, before = torch.zeros_like(weights.flat), weights.flat.clone()
+    gradient, before = torch.zeros(layout.size, device=device), weights.read()
     for step, ticket in enumerate(itertools.islice(tickets, _WARM_STEPS + LOCAL_STEPS)):
         if step == _WARM_STEPS:
-            before.copy_(weights.flat)
+            before = weights.read()
         batch = ticket.content if ticket.indices is None else data.batch(ticket.indices.tolist(), step)
         with user_code("a training step"):
             result = engine.compute(batch, ticket.samples, step)
             for piece, found in zip(layout.split(gradient), result.gradients, strict=True):
                 piece.zero_() if found is None else piece.copy_(found.to_dense())
             stepper.step(result.gradients, min(1.0, (step + 1) / _WARM_STEPS))
-    return {"gradient": gradient, f"change over {LOCAL_STEPS} steps": weights.flat - before}, layout.shapes
+    return {"gradient": gradient, f"change over {LOCAL_STEPS} steps": weights.read() - before}, layout.shapes
 
 
 def _measure(spec: str, vector: Tensor, shapes: Shapes) -> Row:

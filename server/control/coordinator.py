@@ -19,7 +19,9 @@ from gradwire.protocol import messages
 from gradwire.protocol.arrivals import filler
 from gradwire.server.control import pacing
 from gradwire.server.control.actions import Outbox
+from gradwire.server.control.bookmarks import make_bookmark
 from gradwire.server.control.downlink import Downlink
+from gradwire.server.control.edits import Edits
 from gradwire.server.control.failures import Failures
 from gradwire.server.control.leasing import Caching, Leaser
 from gradwire.server.control.membership import Identity, Membership
@@ -27,7 +29,9 @@ from gradwire.server.control.phase import NEW_LAYOUT, Lifecycle, Phase
 from gradwire.server.control.pushes import Pushes
 from gradwire.server.control.rounds import Rounds
 from gradwire.server.control.scripts import Scripts
+from gradwire.server.control.sites import Sites
 from gradwire.server.control.steering import Steering
+from gradwire.server.control.step_limits import set_step_limits
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger, Ticket
 from gradwire.server.data.progress import Progress
@@ -65,7 +69,9 @@ class Coordinator:
         self.lifecycle = lifecycle = Lifecycle()
         self.workers, self.ledger, self.outbox = workers, ledger, outbox = Workers(), Ledger(), Outbox()
         self.train_seconds = self._now = self._ticked_at = 0.0
+        self._sites, self._edits = Sites(ledger, outbox), Edits(outbox)
         if state:
+            self._sites.unfinished = dict(state.get("unfinished", []))
             self.train_seconds = state["train_seconds"]
             progress.load_state_dict(state, settings.max_time)
             ledger.load_state_dict(state["ledger"])
@@ -79,7 +85,7 @@ class Coordinator:
         parts = (self.steering, self._leaser, self._failures, self.rounds)
         self._pushes = Pushes(model.fragments, lifecycle, workers, ledger, progress, *parts, log, outbox)
         self._membership = Membership(
-            identity, lifecycle, workers, ledger, *parts[:2], self._pushes, self._downlink, outbox
+            identity, lifecycle, workers, ledger, *parts[:2], self._pushes, self._downlink, self._sites, outbox
         )
         self._scripts = Scripts(workers, ledger, outbox)
 
@@ -124,7 +130,13 @@ class Coordinator:
     def state_dict(self) -> dict[str, Any]:
         """It matches the global model as of its last answer, since a push counts only when its round has closed."""
         times = {"train_seconds": self.train_seconds, **self.progress.state_dict(self._settings.max_time)}
-        return {"rounds": self.rounds.applied, **times, "ledger": self.ledger.state_dict()}
+        sites = {"unfinished": list(self._sites.unfinished.items())} if self._sites.unfinished else {}
+        return {"rounds": self.rounds.applied, **times, "ledger": self.ledger.state_dict(), **sites}
+
+    def is_behind(self, version: int | None, done: int) -> bool:
+        """Whether a script's view holds work that this server lost when it was killed."""
+        is_open = self._identity.is_for_scripts and self.lifecycle.phase in (Phase.GATHERING, Phase.TRAINING)
+        return is_open and (version or 0) > self.rounds.applied and done >= max(1, self.ledger.done)
 
     # Events
 
@@ -140,6 +152,8 @@ class Coordinator:
         return worker
 
     def leave(self, peer: int, reason: str) -> None:
+        if (worker := self.workers.by_peer.get(peer)) and worker.script:
+            self._sites.note_broken(worker.script, self._now)
         self._membership.remove(peer, reason)
 
     def hear(self, peer: int, message: messages.Message, body: memoryview, now: float) -> None:
@@ -153,6 +167,7 @@ class Coordinator:
                     self.workers.refresh()
                 if worker.script:
                     self._scripts.note_step(worker, worker.script, message)
+                    self._sites.note_step(worker, worker.script, message)
                 if not message.own_samples:
                     self._leaser.note_computed(worker, message, now)
                 if worker.script and (evidence := self._scripts.judge_loss(worker, worker.script, message)):
@@ -182,8 +197,11 @@ class Coordinator:
             case messages.WantBatches() if worker.script:
                 self._scripts.want(worker.script, message.epochs)
                 self._leaser.wake(worker)
+            case messages.Edit() if worker.script:
+                self._edits.take(worker, message, body)
             case messages.Finished() if worker.script:
                 self._scripts.finish(worker.script)
+                self._sites.note_finished(worker.script)
                 self._membership.restart(worker, "it finished", now, is_present=False)
             case messages.Goodbye():
                 self._membership.dismiss(worker, "it said goodbye")
@@ -213,6 +231,13 @@ class Coordinator:
                     self._go_on(may_replan=False)
             case requests.Publication():
                 self._publish(answer)
+            case requests.EditApplied(publication=None):
+                self.bar(self._edits.on_answered(None), f"its edit of the weights was refused: {answer.refusal}")
+            case requests.EditApplied(publication=requests.Publication() as publication):
+                self.rounds.applied += 1
+                self._edits.on_answered(self.rounds.applied)
+                self._downlink.publish(self.rounds.applied, publication, {}, self._bookmark())
+                self._membership.catch_all_up(now)
             case requests.ViewCopy():
                 self._downlink.take_copy(answer)
                 self._membership.catch_all_up(now)
@@ -273,8 +298,11 @@ class Coordinator:
             self._train(self.steering.propose(now, afresh=True) or self.plan)
         self._pushes.reopen_disowned()
         has_all = self.ledger.is_complete or self.ledger.done >= (self.progress.batches or math.inf)
-        if has_all or self.progress.is_out_of_time or (self.lifecycle.has_started and self._scripts.are_all_finished):
+        are_finished = self._scripts.are_all_finished and not self._sites.may_return(self._settings.timeout, now)
+        if has_all or self.progress.is_out_of_time or (self.lifecycle.has_started and are_finished):
             self.stop("completed")
+        if self._edits.advance():
+            self._membership.catch_all_up(now)
         match self.lifecycle.phase:
             case Phase.TRAINING:
                 for worker in self._leaser.fill(self.plan, self._pushes.until, now):
@@ -282,8 +310,17 @@ class Coordinator:
             case Phase.SWITCHING if self._is_flushed():
                 self._train(self.steering.proposed)
             case Phase.ENDING if self._is_flushed():
-                self.lifecycle.end(has_trained=self.ledger.done > 0)
+                self._end()
         self._pushes.close_due_rounds(now)
+
+    def _end(self) -> None:
+        is_whole = self.ledger.done > 0
+        if self._identity.is_for_scripts:
+            self._sites.tell_of_lost_steps()
+            connected = {worker.script.index for worker in self.workers.all if worker.script}
+            has_gaps = not self.lifecycle.goes_on and self._sites.tell_of_gaps(connected)
+            is_whole &= not has_gaps and (self._pushes.has_moved or self._identity.first_version > 0)
+        self.lifecycle.end(is_whole)
 
     # Batches and pushes
 
@@ -336,8 +373,12 @@ class Coordinator:
             self.stop(error)
 
     def _publish(self, publication: requests.Publication) -> None:
-        self._downlink.publish(self.rounds.applied, publication, self._pushes.on_published(self._now))
+        included = self._pushes.on_published(self._now)
+        self._downlink.publish(self.rounds.applied, publication, included, self._bookmark())
         self._go_on(may_replan=self._pushes.until is None)
+
+    def _bookmark(self) -> messages.Bookmark | None:
+        return make_bookmark(self.state_dict(), len(self.workers.by_peer)) if self._identity.is_for_scripts else None
 
     # Plans and flushes
 
@@ -351,7 +392,13 @@ class Coordinator:
                 if plan:
                     self.steering.adopt(plan, self._now)
                 self._pushes.open_lockstep_round(self._now)
+        self._limit_steps()
         self._membership.catch_all_up(self._now)
+
+    def _limit_steps(self) -> None:
+        if self._identity.is_for_scripts:
+            is_training = self.lifecycle.has_started and not self.lifecycle.is_paused
+            set_step_limits(self.workers, self.plan, self._settings.timeout, is_training, self._now)
 
     def _train(self, plan: Plan) -> None:
         """A new mode restarts the workers: a lease could overtake new orders, but none is given during a restart."""
@@ -362,6 +409,7 @@ class Coordinator:
         for worker in self.workers.all:
             if is_new_mode and worker.term.orders and not worker.term.is_stalled:
                 self._membership.restart(worker, "the mode changed", self._now, worker.term.is_present)
+        self._limit_steps()
         self._membership.catch_all_up(self._now)
 
     def _begin_flush(self) -> None:
@@ -375,7 +423,7 @@ class Coordinator:
         for worker in list(self.lifecycle.awaited):
             if self._now - worker.timing.active_at > pacing.patience_in_flush(worker, self.workers):
                 self._membership.stall(worker)
-        return not self.lifecycle.awaited and self.rounds.hurry(self._now)
+        return not self.lifecycle.awaited and self.rounds.hurry(self._now) and self._edits.is_idle
 
     # Time
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradwire.core.events import Notice
 from gradwire.core.records import Finding
 from gradwire.core.text import format_rate
-from gradwire.protocol.messages import Arrived, Contents, Pull, Update, Want
+from gradwire.protocol.messages import Arrived, Bookmark, Contents, Pull, Update, Want
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.model.requests import CopyView, Publication, ViewCopy
@@ -42,9 +42,11 @@ class Downlink:
             return self._log.replay_bytes(worker.cursor.version) is None
         return not self._is_worth_replaying(worker.cursor.version)
 
-    def publish(self, version: int, publication: Publication, included: dict[int, int]) -> None:
+    def publish(
+        self, version: int, publication: Publication, included: dict[int, int], bookmark: Bookmark | None
+    ) -> None:
         needed = (w.cursor.version for w in self._workers.all if w.cursor.version is not None and not w.term.is_stalled)
-        self._log.append(version, publication, included, min(needed, default=self._log.version))
+        self._log.append(version, publication, included, min(needed, default=self._log.version), bookmark)
         for peer in included.keys() & self._workers.by_peer.keys():
             self._workers.by_peer[peer].cursor.awaited = version
 
@@ -54,7 +56,7 @@ class Downlink:
                 return
             entry = self._log.after(worker.cursor.version)
             sent, included = entry.publication, entry.included.get(worker.peer, 0)
-            place = (included, sent.fragment, sent.is_echo and bool(included))
+            place = (included, sent.fragment, sent.is_echo and bool(included), sent.is_edit, entry.bookmark)
             update = Update(entry.base, entry.version, sent.checksum, len(sent.payload), sent.buffers, *place)
             self._outbox.send(worker.peer, update, (sent.payload, sent.buffer_bytes))
             worker.cursor.version = entry.version
@@ -120,4 +122,5 @@ class Downlink:
     def _is_worth_replaying(self, version: int | None) -> bool:
         cost = None if version is None else self._log.replay_bytes(version)
         # A pull also costs the worker its pending work, so two rounds are replayed however large they are.
-        return cost is not None and cost <= max(self._pull_bytes, 2.2 * self._log.round_bytes)
+        allowed = max(self._pull_bytes, 2.2 * self._log.round_bytes)
+        return cost is not None and version is not None and cost - self._log.edit_bytes(version) <= allowed

@@ -22,6 +22,7 @@ from gradwire.server.control.downlink import Downlink
 from gradwire.server.control.leasing import Leaser
 from gradwire.server.control.phase import Lifecycle
 from gradwire.server.control.pushes import Pushes
+from gradwire.server.control.sites import Sites
 from gradwire.server.control.steering import Steering
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger
@@ -55,6 +56,7 @@ class Membership:
     _leaser: Leaser
     _pushes: Pushes
     _downlink: Downlink
+    _sites: Sites
     _outbox: Outbox
     _set_aside: dict[str, str] = field(default_factory=dict)  # worker id -> why
 
@@ -70,8 +72,11 @@ class Membership:
             return None
         name, threads_here = self._free_name(guest or printable(request.name)), request.cpu_threads
         own = (request.has_data, request.codec, threads_here if request.host == identity.host else 0)
-        script = scripts.new_script(self._workers, request.index) if identity.is_for_scripts else None
+        state = request.script or messages.ScriptState()
+        script = scripts.new_script(self._workers, state.index) if identity.is_for_scripts else None
         worker = self._workers.by_peer[peer] = WorkerState(peer, request.worker_id, name, *own, guest, script)
+        if script:
+            self._sites.admit(worker, script, state)
         if request.frozen_digest == identity.frozen_digest:
             is_untrained = request.version is None and request.buffers_digest == identity.first_buffers_digest
             self._downlink.place(worker, identity.first_version if is_untrained else request.version, request.checksum)
@@ -177,15 +182,18 @@ class Membership:
 
     def bar(self, worker: WorkerState, reason: str) -> None:
         self._set_aside[worker.id] = reason
+        if worker.script:
+            self._sites.note_barred(worker, worker.script)
         self._outbox.send(worker.peer, messages.Refusal(reason, is_final=True))
         self.dismiss(worker, reason)
 
     def _orders_for(self, worker: WorkerState) -> messages.Orders:
         orders = pacing.orders_for(worker, self._steering.plan, self._workers, self._pushes.until)
         is_paused = self._lifecycle.is_paused or not self._lifecycle.has_started
-        return msgspec.structs.replace(
-            orders, is_paused=is_paused, epochs_done=self._ledger.whole_epochs if worker.script else 0
-        )
+        if script := worker.script:
+            own = {"step_limit": script.level.limit, "settled_edit": script.settled_edit}
+            return msgspec.structs.replace(orders, is_paused=is_paused, epochs_done=self._ledger.whole_epochs, **own)
+        return msgspec.structs.replace(orders, is_paused=is_paused)
 
     def _refusal_of(self, request: messages.Join) -> str | None:
         if request.layout_fingerprint != self._identity.fingerprint:

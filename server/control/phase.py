@@ -48,10 +48,19 @@ class Lifecycle:
         if self._outcome == "completed" and any(worker.pushes.has_remainder for worker in self.awaited):
             self._outcome = "stopped"
 
-    def end(self, has_trained: bool) -> None:
+    @property
+    def goes_on(self) -> bool:
+        """With a new coordinator, once this one has ended."""
+        return self._outcome == NEW_LAYOUT
+
+    def abandon(self) -> None:
+        """Without a flush, since the weights are about to be replaced."""
+        self.phase, self.status = Phase.ENDED, NEW_LAYOUT
+
+    def end(self, is_whole: bool) -> None:
         """A model that has lost every remainder lacks much of what the ledger has counted, so it is not complete."""
         if isinstance(self._outcome, GradwireError):
             raise self._outcome
         has_lost_all = self._lost and self.asked <= self._lost
-        falls_short = self._outcome == "completed" and (has_lost_all or not has_trained)
+        falls_short = self._outcome == "completed" and (has_lost_all or not is_whole)
         self.phase, self.status = Phase.ENDED, "stopped" if falls_short else self._outcome

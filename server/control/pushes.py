@@ -42,6 +42,7 @@ class Pushes:
     _unpublished: dict[int, int] = field(default_factory=dict)  # peer -> its last push that the view lacks
     _published_at: float = 0.0
     _is_publishing: bool = False
+    has_moved: bool = False  # the weights, by some push
     _rate_factor: float = 1.0  # of the last round
     _left: list[str] = field(default_factory=list)  # since the last push
 
@@ -207,6 +208,9 @@ class Pushes:
             held.worker.pushes.unsettled -= 1
             self._unpublished[held.worker.peer] = held.push.id
             counts = applied.setdefault(held.worker.name, [0, 0])
+            self.has_moved |= held.push.weight > 0
+            if held.worker.script:
+                held.worker.script.site.merged += held.push.own_batches
             if held.push.own_batches and not held.worker.pushes.is_disowned:
                 ledger.count_unleased(held.push.own_batches, held.push.own_samples)
                 counts[:] = counts[0] + held.push.own_batches, counts[1] + held.push.own_samples

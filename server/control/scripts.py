@@ -71,13 +71,13 @@ class Scripts:
         return any(is_in_pass(other, self._ledger) and not other.leases.numbers for other in others)
 
     def want(self, script: Script, epochs: int) -> None:
-        script.epochs_wanted = epochs
+        script.epochs_wanted, script.is_on_shared_data = epochs, True
 
     def finish(self, script: Script) -> None:
         script.epochs_wanted, script.is_finished = 0, True
 
     def note_step(self, worker: WorkerState, script: Script, step: Computed) -> None:
-        script.is_away = False
+        script.is_away, script.is_on_shared_data = False, not step.own_samples
         if step.own_samples:
             place = (0, self._ledger.done, script.index, step.own_samples)
             self._outbox.add(events.BatchComputed(worker.name, step.loss, step.weight, step.metrics, *place))

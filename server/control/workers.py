@@ -75,10 +75,38 @@ class Cursor:
 
 
 @dataclass
+class Site:
+    """A loop's steps on private data, over all its connections. Written by sites.py, and `merged` by pushes.py."""
+
+    name: str = ""
+    steps: int = 0
+    merged: int = 0
+    length: int = 0  # of the loop or of its epoch, if it is known
+    came_late: bool = False  # the run had trained already
+
+
+@dataclass
+class Level:
+    """Written by step_limits.py."""
+
+    is_counted: bool = False
+    limit: int | None = None
+    pace: float = 0.0  # to which the others hold it
+    gap: float = 0.0  # steps by which it was behind, when it had taken `since`
+    since: int = 0
+    steps: int = -1  # that it had taken at `active_at`
+    active_at: float = 0.0
+
+
+@dataclass(eq=False)
 class Script:
-    """Of a worker that is a loop of the user's own. Written by scripts.py."""
+    """Of a worker that is a loop of the user's own. Written by scripts.py, and `settled_edit` by edits.py."""
 
     index: int
+    site: Site = field(default_factory=Site)
+    level: Level = field(default_factory=Level)
+    settled_edit: int = 0
+    is_on_shared_data: bool = False  # at its last step
     epochs_wanted: int = 0  # of the dataset that all scripts share
     is_away: bool = False  # it missed a round and has not stepped since, so it is validating or the like
     is_finished: bool = False
@@ -126,4 +154,5 @@ class Workers:
         self.batches_per_second, self.effective_count = sum(rates), effective_count(rates)
 
     def pace_of(self, worker: WorkerState) -> float:
-        return worker.timing.pace or self.pace
+        own = worker.timing.pace or self.pace
+        return max(own, worker.script.level.pace) if worker.script else own

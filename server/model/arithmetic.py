@@ -48,6 +48,11 @@ class Arithmetic:
                 )
             case requests.Publish():
                 return model.publish(model.fragments.whole, request.codec)
+            case requests.ApplyEdit():
+                try:
+                    return requests.EditApplied(model.apply_edit(request))
+                except PeerError as error:
+                    return requests.EditApplied(None, str(error))
             case requests.CopyView():
                 return model.copy_view()
             case requests.DiscardRound():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,22 +15,23 @@ from torch import Tensor
 from gradwire.compression.codec import NonFiniteError
 from gradwire.compression.delta import Delta, SparseDelta
 from gradwire.compression.registry import parse_codec
-from gradwire.core.errors import GradwireError
+from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.checksum import Checksum, checksum_value
+from gradwire.core.model.edits import DecodedEdit
 from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.fragments import Fragment, Fragments
-from gradwire.core.model.layout import Layout
+from gradwire.core.model.layout import Layout, read_tensors
 from gradwire.core.model.tensors import digest, digests, raw_bytes
 from gradwire.core.model.weighted_sum import effective_count
-from gradwire.core.model.weights import Weights
 from gradwire.core.plan import Plan
 from gradwire.server.model.checking import Contribution
 from gradwire.server.model.merge_rules import start_merge
 from gradwire.server.model.merging import Merge, Zeros
-from gradwire.server.model.requests import Publication, ViewCopy
+from gradwire.server.model.requests import ApplyEdit, Publication, ViewCopy
 from gradwire.server.model.side_effects import SideEffects
+from gradwire.server.model.true_weights import TrueWeights
 
 DIVERGED = "training diverged: the weights are no longer finite; lower the learning rate"
 _ECHO_SLACK = 1.25  # a push may be this much larger than the update that it would save encoding
@@ -56,21 +58,26 @@ class ModelValues:
     buffers: list[Tensor]
     extra: dict[str, Any]
     knobs: dict[str, Any]
+    digits: Sequence[dict[str, Tensor]] = ()  # each script's, of the fp64 tensors, beyond what fp32 holds
 
     def write_into(self, layout: Layout, extra: ExtraState) -> None:
         layout.assign(layout.trained, layout.split(self.trained))
+        for entry, tensor in zip(layout.trained, layout.tensors(layout.trained), strict=True):
+            if told := [each[entry.name] for each in self.digits if entry.name in each]:
+                tensor.data.add_(torch.stack(told).mean(0).to(tensor.device) * (tensor.data != 0))  # pruned stays so
         layout.reset_buffers(self.buffers)
         extra.write(self.extra)
         extra.turn({place: value for place, value in self.knobs.items() if not place.endswith(":requires_grad")})
 
 
 class GlobalModel:
-    def __init__(self, weights: Weights, stepper: Stepper) -> None:
+    def __init__(self, weights: TrueWeights, stepper: Stepper) -> None:
         layout = weights.layout
         self.layout, self.fragments = layout, Fragments(layout.shapes)
         self.weights, self.stepper = weights, stepper
         self.extra: dict[str, Any] = {}  # these two are replaced, never changed in place
         self.knobs: dict[str, Any] = {}
+        self._digits: dict[str, dict[str, Tensor]] = {}  # by worker
         self.extra_state = ExtraState(layout.model)
         self.side_effects = None if stepper.is_plain else SideEffects(layout, self.extra_state)
         self.true = weights.flat
@@ -132,6 +139,28 @@ class GlobalModel:
             raise GradwireError(DIVERGED) from None
         return self._move_view(fragment, payload, delta)
 
+    def apply_edit(self, request: ApplyEdit) -> Publication:
+        """To the true weights and the view alike. Raises PeerError before it changes anything."""
+        payload, layout = request.body[: request.payload_bytes], self.layout
+        edit = DecodedEdit(payload, layout)
+        buffers = layout.read_buffers(request.buffers, request.body[request.payload_bytes :])
+        if not all(value.float().isfinite().all() for value in buffers.values() if value.is_floating_point()):
+            raise PeerError("its buffers are not finite")
+        self.buffers = [buffers.get(index, buffer) for index, buffer in enumerate(self.buffers)]
+        for vector in (self.true, self.view):
+            edit.apply(layout.split(vector))
+        return replace(self._publication(self.fragments.whole, bytes(payload)), is_edit=True)
+
+    def take_view(self, body: memoryview) -> None:
+        """A script's, in place of weights that are older. Raises PeerError before it changes anything."""
+        layout = self.layout
+        tensors = read_tensors(layout.pulled[: len(layout.trained) + len(layout.buffers)], body)
+        pieces, buffers = tensors[: len(layout.trained)], tensors[len(layout.trained) :]
+        if not all(piece.isfinite().all() for piece in pieces):
+            raise PeerError("its view is not finite")
+        view = torch.cat([piece.view(-1) for piece in pieces])
+        self.load_state_dict(self.state_dict() | {"true": view, "view": view, "buffers": buffers})
+
     def is_finite(self) -> bool:
         return all(math.isfinite(extreme) for extreme in self.true.aminmax())
 
@@ -146,7 +175,15 @@ class GlobalModel:
     def values(self, copy: bool = True) -> ModelValues:
         with self.stepper.evaluating():
             trained = self.true.clone() if copy or self.stepper.has_eval_mode else self.true
-        return ModelValues(trained, list(self.buffers), self.extra, self.knobs)
+        return ModelValues(trained, list(self.buffers), self.extra, self.knobs, list(self._digits.values()))
+
+    def note_digits(self, sender: str, body: memoryview) -> None:
+        """Raises PeerError."""
+        entries = [entry for entry in self.layout.trained if entry.dtype == "float64"]
+        digits = dict(zip((entry.name for entry in entries), read_tensors(entries, body), strict=True))
+        if not all(each.isfinite().all() for each in digits.values()):
+            raise PeerError("its weights are not finite")
+        self._digits = self._digits | {sender: digits}
 
     def drop_lag(self) -> None:
         """For a last checkpoint. A resumed run then starts its workers on the true weights."""
@@ -198,6 +235,9 @@ class GlobalModel:
 
     def _move_view(self, fragment: Fragment, payload: bytes, delta: Delta, is_echo: bool = False) -> Publication:
         delta.add_to(self.view[fragment.span])
+        return self._publication(fragment, payload, is_echo)
+
+    def _publication(self, fragment: Fragment, payload: bytes, is_echo: bool = False) -> Publication:
         self.view_checksum = checksum_value(self._checksum.refresh(fragment.span))
         changed = [index for index, buffer in enumerate(self.buffers) if buffer is not self._published_buffers[index]]
         self._published_buffers = list(self.buffers)

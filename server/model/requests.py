@@ -29,6 +29,7 @@ class Publication:
     buffer_bytes: bytes
     checksum: int
     is_echo: bool = False  # the payload is that of the round's only push
+    is_edit: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,19 @@ class Publish:
 
 
 @dataclass(frozen=True)
+class ApplyEdit:
+    body: memoryview
+    payload_bytes: int
+    buffers: list[int]
+
+
+@dataclass(frozen=True)
+class EditApplied:
+    publication: Publication | None
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
 class CopyView:
     pass
 
@@ -108,5 +122,5 @@ class ViewCopy:
     tensors: list[Buffer]  # in the order of the layout's `pulled`
 
 
-Request = AddPush | CloseRound | DiscardRound | Publish | CopyView
-Answer = PushAdded | RoundClosed | Publication | ViewCopy
+Request = AddPush | CloseRound | DiscardRound | Publish | ApplyEdit | CopyView
+Answer = PushAdded | RoundClosed | Publication | EditApplied | ViewCopy

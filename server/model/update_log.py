@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
+from gradwire.protocol.messages import Bookmark
 from gradwire.server.model.requests import Publication
 
 _MAX_BYTES = 2**26
@@ -21,6 +22,7 @@ class LoggedUpdate:
     version: int
     publication: Publication
     included: dict[int, int]  # peer -> the id of its last push that this update includes
+    bookmark: Bookmark | None
     bytes_before: int  # of all earlier entries, so that the cost of a replay is one subtraction
 
     @property
@@ -38,6 +40,7 @@ class UpdateLog:
         self._needed_budget = _MAX_NEEDED_PULLS * pull_bytes + _MIN_BYTES
         self._budget = min(_MAX_BYTES, self._needed_budget)  # for updates that no worker is waiting for
         self._by_base: dict[int, LoggedUpdate] = {}
+        self._edits: deque[tuple[int, int]] = deque(maxlen=_MAX_NEEDED_PULLS)  # the latest, as (base, bytes)
         self._bytes = 0
 
     @property
@@ -45,13 +48,23 @@ class UpdateLog:
         """Of the latest update of each fragment."""
         return sum(self._latest_sizes)
 
-    def append(self, version: int, publication: Publication, included: dict[int, int], oldest_needed: int) -> None:
-        entry = LoggedUpdate(self.version, self.checksum, version, publication, included, self._bytes)
+    def append(
+        self,
+        version: int,
+        publication: Publication,
+        included: dict[int, int],
+        oldest_needed: int,
+        bookmark: Bookmark | None = None,
+    ) -> None:
+        entry = LoggedUpdate(self.version, self.checksum, version, publication, included, bookmark, self._bytes)
         self._by_base[entry.base] = entry
         self.version, self.checksum = version, publication.checksum
-        if publication.fragment is None:
-            self._latest_sizes.clear()
-        self._latest_sizes.append(entry.size)
+        if publication.is_edit:
+            self._edits.append((entry.base, entry.size))
+        else:
+            if publication.fragment is None:
+                self._latest_sizes.clear()
+            self._latest_sizes.append(entry.size)
         self._bytes += entry.size
         while len(self._by_base) > 1:
             oldest = next(iter(self._by_base.values()))
@@ -69,6 +82,10 @@ class UpdateLog:
         if version == self.version:
             return 0
         return self._bytes - self._by_base[version].bytes_before if version in self._by_base else None
+
+    def edit_bytes(self, version: int) -> int:
+        """The part of `replay_bytes` that is edits. A load is as large as a pull, and must not cause one."""
+        return sum(size for base, size in self._edits if base >= version)
 
     def knows(self, version: int, checksum: int) -> bool:
         if version == self.version:

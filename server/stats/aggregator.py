@@ -36,7 +36,7 @@ MAX_EPOCHS = 100
 _MAX_CURVES = 64
 _ASSESSMENT_SECONDS = 0.5
 _SUMMED = tuple(name for name in Work.__struct_fields__ if name.endswith(("_seconds", "_bytes", "_up", "_down")))
-_COUNTED = ("batches", "samples", "steps", "tokens", "pushes", "pushes_refused", *_SUMMED)
+_COUNTED = ("batches", "samples", "steps", "lost_steps", "tokens", "pushes", "pushes_refused", *_SUMMED)
 _PHASES = ("forward", "backward", "optimizer", "encode", "decode", "waiting")
 
 
@@ -95,6 +95,14 @@ class Stats:
             case events.BatchesReopened():
                 for work in (run, self._worker(event.worker)):
                     work.batches, work.samples = work.batches - event.batches, work.samples - event.samples
+            case events.StepsLost():
+                for work in (run, self._worker(event.worker)):
+                    work.lost_steps += event.steps
+            case events.Recovered():
+                earlier = self._worker(EARLIER_WORKERS)  # whose they were is not known
+                earlier.batches += event.batches - run.batches
+                earlier.samples += event.samples - run.samples
+                run.rounds, run.batches, run.samples = event.round, event.batches, event.samples
             case events.NetworkReport():
                 self._on_network(event, seconds)
             case events.GradientReport():

@@ -25,7 +25,7 @@ from gradwire.core.model.tensors import digest
 from gradwire.core.model.tree import flatten
 from gradwire.core.records import Validation
 from gradwire.core.settings.declared import Settings
-from gradwire.server.storage.checkpoints import FROZEN_FILE, checkpoint_name, prune, read_newest
+from gradwire.server.storage.checkpoints import FROZEN_FILE, checkpoint_name, newest_first, prune, read_newest
 from gradwire.server.storage.run_folder import RunFolder, read_summary
 from gradwire.server.storage.state_file import DamagedError, write_state
 from gradwire.server.storage.stored_weights import file_digest, read_tensors, save_model, stored_base
@@ -66,6 +66,9 @@ class Safekeeping:
     @property
     def _checkpoints(self) -> Path:
         return self._folder.path / "checkpoints"
+
+    def has_weights(self) -> bool:
+        return bool(newest_first(self._checkpoints)) or (self._folder.path / "model.pt").exists()
 
     def find_checkpoint(self) -> tuple[Path, Any] | None:
         """To resume from. It writes nothing."""

@@ -220,10 +220,8 @@ def test_loops_that_take_the_same_steps_are_told_so(seeds):
         with gradwire.join(model, optimizer, **settings):
             for batch in data:
                 step(model, optimizer, batch)
-            both_done.wait(PATIENCE)
 
-    both_done = threading.Barrier(2)  # nothing is pushed before, since an update would set a late loop apart
-    with Cluster(None, min_workers=2, **EXACT | {"local_steps": 100_000}) as cluster:
+    with Cluster(None, min_workers=2, **EXACT) as cluster:
         for each in [in_thread(loop, where(cluster), mlp(), list(batches(seed, 20))) for seed in seeds]:
             each.result(PATIENCE)
         kinds = [finding["kind"] for finding in cluster.finish()["findings"]]
@@ -273,7 +271,10 @@ def test_launch_runs_copies_of_a_script_and_outlasts_one_that_fails(shell, tmp_p
     (tmp_path / "train.py").write_text(SCRIPT)
     output = shell.start("launch", "train.py", "--workers", 3, "--out", "run", "--", "--fails", 1).finish()
     assert "worker-2: ValueError: a bad sample" in output
-    assert (read_summary("run")["status"], read_summary("run")["batches"]) == ("completed", 120)
+    assert (read_summary("run")["status"], read_summary("run")["batches"]) == ("stopped", 120)
+    assert [finding["worker"] for finding in read_summary("run")["findings"] if finding["kind"] == "lost_site"] == [
+        "worker-2"
+    ]
     assert read_events("run", "checkpoint")
     for index in (0, 2):
         assert_same_weights(read_model(".", f"own-{index}.pt"), read_model("run"), tolerance=0)

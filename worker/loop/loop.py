@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradwire.core.job.building import check_holdings
+from gradwire.core.job.rates import is_adaptive
 from gradwire.core.job.seeding import derive_seed, seed_everything
 from gradwire.core.model import transfer
 from gradwire.protocol.messages import MARKED_STEPS, Lease, WantBatches
 from gradwire.worker.loop.client import LoopClient
-from gradwire.worker.loop.hooks import around_steps
+from gradwire.worker.loop.length import EpochWatch
+from gradwire.worker.loop.optimizers import Optimizers
 from gradwire.worker.loop.session import LoopSession
+from gradwire.worker.loop.sharing import Sharing
+from gradwire.worker.loop.stepping import Step, StepWatch
 
 _EVERY_EPOCH = 2**62
 _MARKED_VALUES = 256  # of each tensor
@@ -27,12 +31,17 @@ class RunEnded(BaseException):
 
 
 class Loop:
-    def __init__(self, client: LoopClient, optimizers: Sequence[Any], batch_size: int, is_driven: bool) -> None:
+    def __init__(
+        self, client: LoopClient, model: nn.Module, optimizers: Optimizers, batch_size: int, is_driven: bool
+    ) -> None:
         """A framework's loop `is_driven`: it calls `end_batch`, and stops by itself when the run has ended."""
-        self.client = client
-        self._optimizers, self._batch_size, self._is_driven = optimizers, batch_size, is_driven
-        self._calls: Counter[int] = Counter()  # by optimizer; the one that steps most often counts the loop's steps
-        self._steps = self._passes = self._depth = 0
+        self.client, self._sharing = client, Sharing(client, optimizers)
+        self._model, self._optimizers, self._batch_size, self._is_driven = model, optimizers, batch_size, is_driven
+        self._stepped: set[int] = (
+            set()
+        )  # the optimizers of the loop's present step; one that comes again begins the next
+        self._steps = self._passes = 0
+        self._epochs = EpochWatch()
         self._is_in_pass = False
         self._stepped_in: LoopSession | None = None  # in a driven loop, since the last `end_batch`
         self._in_hand: tuple[LoopSession, Lease] | None = None
@@ -42,14 +51,16 @@ class Loop:
         self._read_earlier: Callable[[], dict[str, float]] = dict
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self.client.joined(), contextlib.ExitStack() as hooks:
-            for optimizer in self._optimizers:
-                hooks.enter_context(around_steps(optimizer, self._stepping))
+    def running(self, given: Sequence[Any]) -> Iterator[None]:
+        steps = StepWatch(self._model, self._before_step, self._after_step)
+        with contextlib.ExitStack() as stack:
+            with self._optimizers.evaluating():
+                stack.enter_context(self.client.joined())
+                self._sharing.land()
             self._since = time.perf_counter()
-            with contextlib.suppress(RunEnded):
+            with steps.watching(given), self._epochs.watching(), contextlib.suppress(RunEnded):
                 yield
-            self.client.finish()
+            self._sharing.finish(self._steps)
 
     def report(self, figures: Mapping[str, float | Tensor]) -> None:
         self._reported |= {name: v.detach() if isinstance(v, Tensor) else float(v) for name, v in figures.items()}
@@ -57,14 +68,22 @@ class Loop:
     def indices(self, length: int, batch_size: int, drop_last: bool) -> Iterator[list[int]]:
         """This loop's batches of one epoch. It ends when all are in the model, since a lost loop's come back."""
         assert self.client.offer
-        epochs = _EVERY_EPOCH if self.client.offer.sets_length else self._passes + 1
+        epochs, taken = _EVERY_EPOCH if self.client.offer.sets_length else self._passes + 1, 0
 
         def is_answered(session: LoopSession) -> bool:
             session.want(WantBatches(length, batch_size, drop_last, epochs))
             return session.has_lease or bool(session.orders and session.orders.epochs_done >= epochs)
 
-        while (session := self._keep_up_between_steps(is_answered)) and session.has_lease:
-            lease = session.take_lease()
+        while True:
+            with self._between_steps():
+                if not taken:
+                    self._sharing.share_edits(self._steps)
+                session = self.client.keep_up(is_answered)
+                if not (session and session.has_lease):
+                    self._sharing.end_pass(self._steps, has_had_batches=bool(taken))
+                    break
+                self._sharing.hold() if taken else self._sharing.land()  # a loop may fetch a batch in mid-step
+            lease, taken = session.take_lease(), taken + 1
             self._in_hand, self._is_in_pass = (session, lease), True
             self._unstepped_samples += lease.samples
             try:
@@ -78,49 +97,75 @@ class Loop:
         """However many optimizers stepped in it, it is one step, and the weights take in updates only now."""
         self._unstepped_samples += samples
         (session, self._stepped_in), replica = (self._stepped_in, None), self.client.replica
-        if session and replica:
+        if session and replica and not self.client.has_ended:
             self.report(figures())
             samples = self._take_samples()
             replica.stepped(samples, [])
             self._count_step(session, samples)
-            self._keep_up_between_steps(lambda _: True)
+            with self._between_steps():
+                self._sharing.share_edits(self._steps)
+                self._keep_up_after_step(None)
 
     def reseed(self) -> None:
         """Copies of a seeded script would all draw the same batches."""
         if self.client.index:
-            device = self.client.replica.weights.flat.device if self.client.replica else None
+            device = self.client.replica.weights.device if self.client.replica else None
             seed_everything(derive_seed(torch.initial_seed(), "loop", self.client.index), device)
 
-    @contextlib.contextmanager
-    def _stepping(self, optimizer: Any) -> Iterator[float]:
-        client, session = self.client, self.client.session
-        if client.has_ended and not self._is_driven:
-            raise RunEnded
-        if self._depth or client.has_ended or not (session and session.orders and client.replica):
-            yield 1.0
+    def _before_step(self, step: Step) -> float:
+        if self._optimizers.add(step.optimizer):
+            check_holdings([step.optimizer], self._model, may_be_frozen=True)
+            self._stepped.add(id(step.optimizer))  # so that its first step counts
+        with self._between_steps(step):
+            if self._sharing.share_edits(self._steps):
+                self._sharing.land(step.moved)
+        self._leave_if_ended()
+        orders = self.client.session.orders if self.client.session else None
+        is_scaled = orders and not self._is_being_marked(self._steps + 1) and is_adaptive([step.optimizer])
+        return orders.plan.inner_scale if orders and is_scaled else 1.0
+
+    def _after_step(self, step: Step) -> None:
+        client, session, replica, mirror = self.client, self.client.session, self.client.replica, self.client.mirror
+        if client.has_ended or not (session and session.orders and replica and mirror):
             return
-        replica, plan = client.replica, session.orders.plan
-        replica.await_snapshots()
-        self._depth += 1
-        try:
-            yield plan.inner_scale
-        finally:
-            self._depth -= 1
-        self._calls[id(optimizer)] += 1
-        is_new_step = self._stepped_in is None if self._is_driven else self._calls[id(optimizer)] > self._steps
-        gradients = [parameter.grad for parameter in replica.weights.parameters]
-        if is_new_step:
-            self._mark = _mark_of(gradients) if self._steps + 1 in MARKED_STEPS and not self._is_in_pass else 0.0
-        replica.before_step(gradients, plan.drift_decay * is_new_step)
-        if self._is_driven:
-            replica.stepped(0, gradients)
-            self._stepped_in = session
-            return
-        samples = self._take_samples() if is_new_step else 0
-        replica.stepped(samples, gradients)
-        if is_new_step:
-            self._count_step(session, samples)
-        if self._keep_up() is None:
+        with self._optimizers.evaluating(step.optimizer):
+            if not step.has_run and not mirror.changed():
+                return
+            is_new_step = self._stepped_in is None if self._is_driven else self._begins_step(step.optimizer)
+            gradients = [each.grad if id(each) in step.moved else None for each in mirror.parameters]
+            if is_new_step:
+                self._mark = _mark_of(gradients) if self._steps + 1 in MARKED_STEPS and not self._is_in_pass else 0.0
+            replica.before_step(gradients, session.orders.plan.drift_decay * is_new_step)
+            samples = self._take_samples() if is_new_step and not self._is_driven else 0
+            replica.stepped(samples, gradients)
+            if self._is_driven:
+                self._stepped_in = session
+                self._sharing.hold()
+                return
+            if is_new_step:
+                self._count_step(session, samples)
+            with self._off_the_clock():
+                self._keep_up_after_step(step)
+        self._leave_if_ended()
+
+    def _begins_step(self, optimizer: Any) -> bool:
+        is_new = not self._stepped or id(optimizer) in self._stepped
+        self._stepped = {id(optimizer)} if is_new else self._stepped | {id(optimizer)}
+        return is_new
+
+    def _keep_up_after_step(self, step: Step | None) -> None:
+        self.client.keep_up(lambda session: self._is_in_pass or session.is_in_step)
+        if self._is_being_marked(self._steps + 1) and not self.client.has_ended:
+            self._sharing.hold()
+        else:
+            self._sharing.land(step.moved if step else None)
+
+    def _is_being_marked(self, step: int) -> bool:
+        """Up to there a loop trains as if alone, so that loops on the same data take the very same steps."""
+        return step < MARKED_STEPS.stop and not self._is_in_pass
+
+    def _leave_if_ended(self) -> None:
+        if self.client.has_ended and not self._is_driven:
             raise RunEnded
 
     def _take_samples(self) -> int:
@@ -132,6 +177,8 @@ class Loop:
         if self._in_hand:
             self._count_batch_in_hand()
         elif not self._is_in_pass:
+            progress = self.client.progress
+            progress.length = progress.length or (0 if progress.steps else self._epochs.batches)
             self._count(session, None, samples)
         if self._steps == 1:  # not earlier: set-up must come out the same
             self.reseed()
@@ -156,17 +203,17 @@ class Loop:
         earlier, self._read_earlier = self._read_earlier, lambda: dict(zip(reported, read(), strict=True))
         return earlier()
 
-    def _keep_up_between_steps(self, is_enough: Callable[[LoopSession], bool]) -> LoopSession | None:
-        """The loop may have clamped or averaged weights since its last step."""
-        if self.client.replica and not self.client.has_ended:
-            self.client.replica.weights.copy_from_model()
-        return self._keep_up(is_enough)
+    @contextlib.contextmanager
+    def _between_steps(self, step: Step | None = None) -> Iterator[None]:
+        with self._optimizers.evaluating(step.optimizer if step else None), self._off_the_clock():
+            yield
 
-    def _keep_up(self, is_enough: Callable[[LoopSession], bool] = lambda _: True) -> LoopSession | None:
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """No part of the loop's own pace."""
         began = time.perf_counter()
-        session = self.client.keep_up(is_enough)
-        self._since += time.perf_counter() - began  # no part of the loop's own pace
-        return session
+        yield
+        self._since += time.perf_counter() - began
 
 
 def _mark_of(gradients: Sequence[Tensor | None]) -> float:

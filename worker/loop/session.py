@@ -4,22 +4,47 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
 
 from gradwire.compression.codec import Codec
 from gradwire.core.errors import GradwireError
+from gradwire.core.model.tensors import Buffer, raw_bytes
 from gradwire.core.records import Figures
 from gradwire.protocol import messages
 from gradwire.protocol.link import Link
 from gradwire.worker.inspector import memory_in_use
+from gradwire.worker.loop.edits import Proposal
 from gradwire.worker.session import Session
-from gradwire.worker.sync.replica import Replica
+from gradwire.worker.sync.replica import Replica, Unsent
+
+
+@dataclass
+class Progress:
+    """Of a loop on data of its own, over all its sessions. Nobody else can take those steps again."""
+
+    steps: int = 0
+    length: int = 0  # in steps, or in anything that all copies take as many times; 0 if it is not known
+    unsettled: int = 0  # steps that no update had included when the connection broke
+    unsent: tuple[Unsent, list[int]] | None = None  # what no push had taken by then, and the samples of its steps
 
 
 class LoopSession(Session):
-    def __init__(self, replica: Replica, link: Link, peer: int, welcome: messages.Welcome, codec: Codec | None) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        link: Link,
+        peer: int,
+        welcome: messages.Welcome,
+        codec: Codec | None,
+        progress: Progress,
+    ) -> None:
         super().__init__(replica, link, peer, welcome, codec)
+        self._progress = progress
         self._wanted: messages.WantBatches | None = None
-        self._has_finished = False
+        self._proposed = 0
+        self._has_finished = self._has_trained = False
 
     @property
     def orders(self) -> messages.Orders | None:
@@ -27,10 +52,15 @@ class LoopSession(Session):
 
     @property
     def may_step(self) -> bool:
-        exchange = self._exchange
-        if exchange.orders is None or exchange.term is None or self._replica.version is None:
+        orders = self._exchange.orders
+        if orders is None or not self._has_trained or not self._is_under_way:
             return False
-        return not exchange.orders.is_paused and not exchange.is_too_far_ahead
+        return not self._exchange.is_too_far_ahead
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the other loops on private data have come nearly as far."""
+        return self.orders is not None and (self.orders.step_limit or math.inf) > self._progress.steps
 
     @property
     def has_lease(self) -> bool:
@@ -40,10 +70,22 @@ class LoopSession(Session):
     def lacks_batches(self) -> bool:
         return self._wanted is not None and super().lacks_batches
 
+    @property
+    def _is_under_way(self) -> bool:
+        orders, term = self._exchange.orders, self._exchange.term
+        return orders is not None and not orders.is_paused and term is not None and self._replica.version is not None
+
     def want(self, batches: messages.WantBatches) -> None:
         if batches != self._wanted:
             self._wanted = batches
             self._send(batches)
+
+    def propose(self, edit: Proposal) -> bool:
+        """Whether the run's outcome of it is in the mirror."""
+        if edit.message.id != self._proposed:
+            self._proposed = edit.message.id
+            self._send(edit.message, edit.body)
+        return self.orders is not None and self.orders.settled_edit >= edit.message.id
 
     def take_lease(self) -> messages.Lease:
         self._must_push = False
@@ -53,7 +95,7 @@ class LoopSession(Session):
         self, lease: messages.Lease | None, samples: int, seconds: float, figures: Mapping[str, float], mark: float
     ) -> None:
         """One batch is done. `figures` holds what the loop has reported, if anything."""
-        exchange = self._exchange
+        exchange, progress = self._exchange, self._progress
         if exchange.term is None or (lease and lease.term != exchange.term):
             return
         exchange.unpushed.append(lease.number) if lease else exchange.own_steps.append(samples)
@@ -64,28 +106,56 @@ class LoopSession(Session):
         metrics = {name: value for name, value in figures.items() if abs(value) < 1e300}
         loss = metrics.pop("loss", math.nan)
         scored = (0.0, 0.0) if math.isnan(loss) else (loss, float(samples))
-        place = (exchange.term, lease.number if lease else 0)
-        computed = messages.Computed(*place, *scored, seconds, metrics, own_samples=0 if lease else samples, mark=mark)
+        computed = messages.Computed(exchange.term, lease.number if lease else 0, *scored, seconds, metrics)
+        if lease is None:
+            progress.steps += 1
+            own = {"number": progress.steps, "own_samples": samples, "mark": mark, "length": progress.length}
+            computed = msgspec.structs.replace(computed, **own)
         self._link.send(self._peer, computed, lazily=lease is None or len(self._leases) * seconds > 0.15)
         if self._replica.frozen.changed():
             self.flush()
 
-    def finish(self) -> None:
-        if not self._has_finished:
-            self.flush()
-            self.report()
-            self._is_parked = self._has_finished = True
-            self._send(messages.Finished())
+    def finish(self, edit: Proposal | None) -> None:
+        if self._has_finished or self._progress.unsent:
+            return
+        self.flush()
+        self.report()
+        self._is_parked = self._has_finished = True
+        if edit:
+            self.propose(edit)
+        self._send(messages.Finished())
+
+    def salvage(self) -> None:
+        """The connection broke. Others will do the leased batches again, so work that includes any is not kept."""
+        exchange, progress = self._exchange, self._progress
+        if self._has_trained:
+            progress.unsettled = len(exchange.own_steps) + self._replica.own_steps_in_flight
+            is_kept = exchange.term is not None and not exchange.unpushed
+            progress.unsent = (self._replica.unsent(), exchange.own_steps) if is_kept else None
+
+    def _follow_orders(self) -> None:
+        """Not before the start: until then, another script may bring the server a later view."""
+        super()._follow_orders()
+        if not self._has_trained and self._is_under_way:
+            progress, self._has_trained = self._progress, True
+            if progress.unsent:
+                self._replica.take_up(progress.unsent[0])
+                self._exchange.own_steps = progress.unsent[1]
+                for _ in progress.unsent[1]:
+                    self._exchange.count_step()
+            progress.unsent, progress.unsettled = None, 0
 
     def _train(self, orders: messages.Orders) -> bool:
         return False
 
     def _settle(self) -> None:
-        self._replica.await_snapshots()
-        self._replica.weights.copy_from_model()
+        """The mirror is as of the last step. What the model has besides may be half of a step, or an edit."""
+
+    def _last_digits(self) -> list[Buffer]:
+        return [raw_bytes(digits) for digits in self._replica.last_digits()]
 
     def _make_report(self, figures: Figures, bursts: list[messages.Burst]) -> messages.Report:
-        return messages.Report(figures, memory_in_use(self._replica.weights.flat.device), bursts=bursts)
+        return messages.Report(figures, memory_in_use(self._replica.weights.device), bursts=bursts)
 
     def _give_up_on_weights(self) -> None:
         """The optimizer's state is the user's, and would spoil the weights again after a restart."""

@@ -74,14 +74,14 @@ class _Share:
 
     def __init__(self, ranks: Ranks, weights: Weights, engine: Engine) -> None:
         self._ranks, self._layout, self._weights, self._engine = ranks, weights.layout, weights, engine
-        self._sum = torch.zeros_like(weights.flat)
+        self._sum = torch.zeros(weights.layout.size, dtype=torch.float32, device=weights.device)
         self.mean_gradients = weights.layout.split(self._sum)  # on the leader, after `reduce`
         self._gradients: list[Tensor | None] = []
         self.forward_seconds = 0.0
 
     def take_tensors(self, with_frozen: bool) -> None:
         layout = self._layout
-        self._ranks.copy_from_leader([self._weights.flat])
+        self._ranks.copy_from_leader(self._weights.pieces)
         self._weights.copy_to_model()
         self._ranks.copy_from_leader(layout.tensors(layout.buffers))
         for tensor in layout.tensors(layout.frozen) if with_frozen else ():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.tensors import raw_bytes, same_bits
+from gradwire.core.model.tensors import copy_into, raw_bytes, same_bits
 from gradwire.core.model.transfer import to_device, to_host
 
 Changed = tuple[list[int], bytes]
@@ -20,6 +20,10 @@ class Buffers:
         self.view = [buffer.detach().clone() for buffer in layout.tensors(layout.buffers)]
         self._shared = list(self.view)  # each as it was when the server last saw or set it
         self._newer: set[int] = set()
+
+    @property
+    def has_updates(self) -> bool:
+        return bool(self._newer)
 
     def snapshot(self) -> Callable[[], Changed]:
         """The function gives those that have changed since the last snapshot. Only it waits for the device."""
@@ -42,13 +46,13 @@ class Buffers:
         self._newer.update(values)
 
     @torch.no_grad()
-    def merge(self) -> None:
+    def merge(self, held: Collection[int] = ()) -> None:
         """Take the server's values and keep the progress made since the push, without leaving the range of the two."""
-        indices, layout = sorted(self._newer), self._layout
+        indices, layout = sorted(self._newer.difference(held)), self._layout
         for index, own in zip(indices, layout.tensors(layout.buffers[i] for i in indices), strict=True):
-            own.copy_(_merged(own, self._shared[index], self.view[index], layout.buffers[index].is_averaged))
+            copy_into(own, _merged(own, self._shared[index], self.view[index], layout.buffers[index].is_averaged))
             self._shared[index] = self.view[index]
-        self._newer = set()
+        self._newer.intersection_update(held)
 
     def restart(self) -> None:
         self._shared, self._newer = list(self.view), set()

@@ -6,9 +6,10 @@ Whoever trains calls `before_step` and `stepped` around each optimizer step, or 
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
@@ -21,13 +22,15 @@ from gradwire.compression.delta import Delta
 from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import PeerError
 from gradwire.core.model import transfer
+from gradwire.core.model.edits import DecodedEdit
 from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.fragments import Fragment, Fragments
 from gradwire.core.model.frozen import FrozenWatch
-from gradwire.core.model.layout import Layout, read_tensors
-from gradwire.core.model.tensors import DIGEST_BYTES, digest, digests
+from gradwire.core.model.layout import read_tensors
+from gradwire.core.model.tensors import DIGEST_BYTES, copy_into, differ, digest, digests
 from gradwire.core.model.weights import Weights
-from gradwire.protocol.messages import Pull, Push, Update
+from gradwire.protocol.messages import Bookmark, Pull, Push, Update
+from gradwire.worker.sync.adding import add_to_parts
 from gradwire.worker.sync.background import Background
 from gradwire.worker.sync.buffers import Buffers
 from gradwire.worker.sync.gradients import GradientSum
@@ -51,20 +54,32 @@ class _InFlight:
     id: int
     fragment: Fragment
     sent: Future[Delta | None]
+    own_steps: int
+
+
+@dataclass(frozen=True)
+class Unsent:
+    """What a worker has trained that no push has taken."""
+
+    change: Tensor
+    weights: dict[int | None, float]  # by fragment
 
 
 class Replica:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, weights: Weights, defers_buffers: bool = False) -> None:
+        """If it `defers_buffers`, they take their updates only in `merge_buffers`."""
+        self._defers_buffers = defers_buffers
+        self.weights, layout = weights, weights.layout
         self.layout, self.fragments = layout, Fragments(layout.shapes)
-        self.weights = Weights(layout, device)
         self.buffers = Buffers(layout)
         self.frozen, self.extra = FrozenWatch(layout), ExtraState(layout.model)
         self.version: int | None = None
+        self.bookmark: Bookmark | None = None  # of that version
         self.frozen_digest = layout.frozen_digest()
-        self._device = device = self.weights.flat.device
+        self._device = device = weights.device
         is_large = device.type == "cpu" and layout.size >= _WEIGHTS_FOR_THREADS
         self._coding = Background("codecs", is_large or transfer.runs_ahead(device))
-        self.view = View(self.weights.flat, Background("passes", is_large))
+        self.view = View(weights.read(), Background("passes", is_large))
         self._stream = transfer.SideStream(device)
         self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
         self._snapshots: list[Future[Tensor]] = []
@@ -88,10 +103,11 @@ class Replica:
         if self._decay_due < _DECAY_AT_ONCE:
             return
         share, self._decay_due = self._decay_due, 0.0
-        pieces = (self.layout.split(flat) for flat in (self.weights.flat, self.view.flat))
-        for own, shared, gradient in zip(*pieces, gradients, strict=True):
+        for own, shared, gradient in zip(
+            self.weights.pieces, self.layout.split(self.view.flat), gradients, strict=True
+        ):
             if gradient is not None:
-                own.lerp_(shared, gradient.to_dense().sign().abs_().nan_to_num_().mul_(share))
+                own.lerp_(shared, gradient.to_dense().sign().to(own).abs_().nan_to_num_().mul_(share))
         self.weights.copy_to_model()
 
     def await_snapshots(self) -> None:
@@ -119,6 +135,10 @@ class Replica:
     @property
     def has_remainder(self) -> bool:
         return self.has_own_steps or (self._gradients is not None and self._gradients.has_remainder)
+
+    @property
+    def own_steps_in_flight(self) -> int:
+        return sum(push.own_steps for push in self._in_flight)
 
     def is_in_flight(self, fragment: Fragment) -> bool:
         return any(push.fragment is fragment for push in self._in_flight)
@@ -149,7 +169,7 @@ class Replica:
             sent.set_result(None)
         else:
             sent = self._push_change(fragment, codec, bool(weight), finish)
-        self._in_flight.append(_InFlight(header.id, fragment, sent))
+        self._in_flight.append(_InFlight(header.id, fragment, sent, header.own_batches))
 
     def check_pushes(self, wait: bool = False) -> None:
         """With `wait`, every push has been sent on returning."""
@@ -163,7 +183,7 @@ class Replica:
         """What the codec drops stays in the worker's own weights, so it needs no residual."""
         room = self._rooms.pop() if self._rooms else self._new_room()
         earlier = [push.sent for push in self._in_flight if push.fragment is fragment]
-        snapshot = self.view.subtract_from(self.weights.flat, fragment, room)
+        snapshot = self.view.subtract_from(self.weights.parts(fragment.span), fragment, room)
         self._snapshots.append(snapshot)
         taken = transfer.Moment(self._device)
 
@@ -189,13 +209,13 @@ class Replica:
 
     def _unlike_view(self, indices: Sequence[int]) -> list[int]:
         shared = self.layout.split(self.view.flat) if indices else []
-        return [index for index in indices if not torch.equal(self.weights.pieces[index], shared[index])]
+        return list(itertools.compress(indices, differ([(self.weights.pieces[i], shared[i]) for i in indices])))
 
     def _take_edits(self, codec: Codec) -> tuple[list[int], bytes]:
         """What forward passes did to the weights, as a clamp or an EMA does. The update will bring it back."""
-        if torch.equal(self.weights.flat, self.view.flat):
+        if not (edited := self._unlike_view(range(len(self.layout.shapes)))):
             return [], b""
-        edited, shared = self._unlike_view(range(len(self.layout.shapes))), self.layout.split(self.view.flat)
+        shared = self.layout.split(self.view.flat)
         edits = torch.cat([(self.weights.pieces[index] - shared[index]).reshape(-1) for index in edited])
         self._return_to_view(edited)
         fine = codec if codec.is_fine else parse_codec("int8")
@@ -205,10 +225,10 @@ class Replica:
         shared = self.layout.split(self.view.flat)
         for index in indices:
             self.weights.pieces[index].copy_(shared[index])
-        self.weights.copy_to_model()
+        self.weights.copy_to_model(indices)
 
     def _new_room(self) -> Tensor:
-        return self.weights.flat.new_empty(max(part.size for part in self.fragments.parts))
+        return torch.empty(max(part.size for part in self.fragments.parts), dtype=torch.float32, device=self._device)
 
     def _gradient_sum(self) -> GradientSum:
         self._gradients = self._gradients or GradientSum(self.layout, self._device)
@@ -218,7 +238,7 @@ class Replica:
 
     def start_decoding(self, update: Update, body: memoryview) -> Future[Decoded] | None:
         """Safe from any thread. None where `commit` does as well by itself."""
-        if update.is_echo or not self._coding.has_thread:
+        if update.is_echo or update.is_edit or not self._coding.has_thread:
             return None
 
         def decode_aside() -> Decoded:
@@ -231,8 +251,38 @@ class Replica:
 
     def commit(self, update: Update, body: memoryview, decoded: Decoded | None = None) -> None:
         """`view.agrees` tells later whether the view then has the server's checksum."""
-        fragment = self.fragments.named(update.fragment)
         buffers = self.layout.read_buffers(update.buffers, body[update.payload_bytes :])
+        self._commit_edit(update, body) if update.is_edit else self._commit_change(update, body, decoded)
+        self.buffers.update_view(buffers)
+        if not self._defers_buffers:
+            self.merge_buffers()
+        self.version, self.bookmark = update.version, update.bookmark
+
+    def merge_buffers(self, held: Collection[int] = ()) -> None:
+        if not any(push.fragment.stop == self.layout.size for push in self._in_flight):
+            self.buffers.merge(held)
+
+    def _commit_edit(self, update: Update, body: memoryview) -> None:
+        """The server adds the pushes in flight after the edit, so they are no part of what it changes here."""
+        edit = DecodedEdit(body[: update.payload_bytes], self.layout)
+        self.await_snapshots()
+        self.view.change(lambda flat: edit.apply(self.layout.split(flat)), update.checksum)
+        in_flight = self.layout.split(self._add_in_flight(torch.zeros_like(self.view.flat), 1.0))
+        for index in edit.indices:
+            self.weights.pieces[index].sub_(in_flight[index])
+        edit.apply(self.weights.pieces)
+        for index in edit.indices:
+            self.weights.pieces[index].add_(in_flight[index])
+        self.weights.copy_to_model(edit.indices)
+
+    def _add_in_flight(self, vector: Tensor, sign: float) -> Tensor:
+        for push in self._in_flight:
+            if sent := push.sent.result():
+                sent.add_to(vector[push.fragment.span], sign)
+        return vector
+
+    def _commit_change(self, update: Update, body: memoryview, decoded: Decoded | None) -> None:
+        fragment = self.fragments.named(update.fragment)
         settled = [push for push in self._in_flight if push.fragment is fragment and push.id <= update.included]
         self._in_flight = [push for push in self._in_flight if push not in settled]
         sent = [delta for push in settled if (delta := push.sent.result())]
@@ -245,16 +295,13 @@ class Replica:
         self.view.add(delta, fragment, update.checksum)
         if terms := terms + [(taken_back, -1.0) for taken_back in sent]:
             self.await_snapshots()
+            parts = self.weights.parts(fragment.span)
             for term, sign in terms:
-                term.add_to(self.weights.flat[fragment.span], sign)
-            self.weights.copy_to_model()
+                add_to_parts(term, parts, sign)
+            self.weights.copy_to_model(self.weights.indices_in(fragment.span))
         if untouched:  # the server has left out the noise that the codec put there
             self.await_snapshots()
             self._return_to_view(untouched)
-        self.buffers.update_view(buffers)
-        if not any(push.fragment.stop == self.layout.size for push in self._in_flight):
-            self.buffers.merge()
-        self.version = update.version
 
     def _decode(self, update: Update, body: memoryview) -> Decoded:
         if update.payload_bytes > len(body):
@@ -262,14 +309,29 @@ class Replica:
         began, shapes = time.perf_counter(), self.fragments.named(update.fragment).shapes
         return Decoded(decode(body[: update.payload_bytes], shapes, self._device), time.perf_counter() - began)
 
+    def last_digits(self) -> list[Tensor]:
+        """For each fp64 tensor, after a flush: what it has beyond the fp32 sum of the view and the pushes."""
+        wide = [index for index, entry in enumerate(self.layout.trained) if entry.dtype == "float64"]
+        known = self.layout.split(self._add_in_flight(self.view.flat.clone(), 1.0)) if wide else []
+        owned = [self.weights.parameters[index].data for index in wide]
+        rests = [self.weights.pieces[index].double() - known[index] for index in wide]
+        return [own - own.float() + rest.to(own.device) for own, rest in zip(owned, rests, strict=True)]
+
     # Starting over
+
+    def unsent(self) -> Unsent:
+        return Unsent(self._add_in_flight(self.weights.read().sub_(self.view.flat), -1.0), dict(self._unpushed))
+
+    def take_up(self, unsent: Unsent) -> None:
+        """After a restart, on whichever view there is by then."""
+        self.weights.write(unsent.change.add_(self.view.flat))
+        self._unpushed, self.has_own_steps = unsent.weights, bool(self._last_weight)
 
     def restart(self) -> None:
         """Back to the view."""
         wait([push.sent for push in self._in_flight])
         self.await_snapshots()
-        self.weights.flat.copy_(self.view.flat)
-        self.weights.copy_to_model()
+        self.weights.write(self.view.flat)
         self.buffers.restart()
         self._gradients, self._in_flight, self._touched, self.has_own_steps = None, [], set(), False
         self._unpushed = dict.fromkeys(self._unpushed, 0.0)
@@ -295,12 +357,13 @@ class Replica:
         held = self._pulled_tensors()
         for index in pull.tensors:  # one by one, since together they may fill the memory
             entry = layout.pulled[index]
-            held[index].data.copy_(read_tensors([entry], body[: entry.nbytes])[0])
+            copy_into(held[index], read_tensors([entry], body[: entry.nbytes])[0])
             body = body[entry.nbytes :]
         if any(layout.pulled[index].kind == "frozen" for index in pull.tensors):
             self.frozen_digest = layout.frozen_digest()
             self.frozen.reset()
         self.restart()
+        self.bookmark = None
         self.version = pull.version if self.view.checksum() == pull.checksum else None
         return self.version is not None
 

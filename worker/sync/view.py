@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -19,7 +20,8 @@ _MAX_UNCHECKED = 16  # updates; each holds its decoded values until it is added
 
 class View:
     def __init__(self, weights: Tensor, passes: Background) -> None:
-        self._flat, self._passes = weights.clone(), passes
+        """It keeps `weights`."""
+        self._flat, self._passes = weights, passes
         self._checksum = Checksum(self._flat)
         self._unchecked: deque[tuple[Future[Readback], int]] = deque()
 
@@ -43,6 +45,15 @@ class View:
 
         self._unchecked.append((self._passes.submit(add_and_sum), checksum))
 
+    def change(self, function: Callable[[Tensor], None], checksum: int) -> None:
+        """As `add`, for any change of the whole vector."""
+
+        def change_and_sum() -> Readback:
+            function(self._flat)
+            return self._checksum.refresh()
+
+        self._unchecked.append((self._passes.submit(change_and_sum), checksum))
+
     def agrees(self, wait: bool = False) -> bool:
         """Whether the checksums that have come since the last call were right."""
         while self._unchecked:
@@ -55,7 +66,15 @@ class View:
                 return False
         return True
 
-    def subtract_from(self, weights: Tensor, fragment: Fragment, room: Tensor) -> Future[Tensor]:
-        """`weights` must not change until this is done."""
-        span = fragment.span
-        return self._passes.submit(lambda: torch.sub(weights[span], self._flat[span], out=room[: fragment.size]))
+    def subtract_from(self, parts: Sequence[Tensor], fragment: Fragment, room: Tensor) -> Future[Tensor]:
+        """`parts` make up the fragment, and must not change until this is done."""
+
+        def subtract() -> Tensor:
+            change, sizes = room[: fragment.size], [len(part) for part in parts]
+            for own, shared, out in zip(
+                parts, self._flat[fragment.span].split(sizes), change.split(sizes), strict=True
+            ):
+                torch.sub(own, shared, out=out)
+            return change
+
+        return self._passes.submit(subtract)

@@ -33,6 +33,7 @@ from gradwire.server.data.feeder import Feeder
 from gradwire.server.data.progress import Progress
 from gradwire.server.model.arithmetic import Arithmetic
 from gradwire.server.model.global_model import GlobalModel
+from gradwire.server.model.true_weights import TrueWeights
 from gradwire.server.model.update_log import UpdateLog
 from gradwire.server.planning.measurements import ModelFacts
 from gradwire.worker.engine import Result
@@ -52,10 +53,10 @@ class Adder:
     rate, schedulers = 1.0, Schedulers([], [])
 
     def __init__(self, weights):
-        self.flat = weights.flat
+        self.weights = weights
 
     def step(self, gradients, *_):
-        self.flat += gradients[0]
+        self.weights.pieces[0] += gradients[0]
 
     def state_dict(self):
         return {}
@@ -104,7 +105,7 @@ class World:
 
     def start_server(self):
         layout = Layout(self.model())
-        weights = Weights(layout, CPU)
+        weights = TrueWeights(layout, CPU)
         self.global_model = model = CountingModel(weights, Adder(weights))
         self.arithmetic, self.answered_at, state = Arithmetic(model), 0, copy.deepcopy(self.checkpoint)
         if state:
@@ -212,7 +213,7 @@ class SimulatedWorker:
         self.pace, self.delay = world.random.choice([0.03, 0.05, 0.4]), world.random.choice([0.001, 0.02, 0.3])
         self.alive, self.busy_until, self.peer = True, 0.0, None
         model = world.model()
-        self.replica = Replica(Layout(model), CPU)
+        self.replica = Replica(Weights(Layout(model), CPU))
         world.workers.append(self)
         self.connect()
 

@@ -1,0 +1,86 @@
+"""Scripts' edits of the weights, such as loading or pruning. One that several copies make counts once."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from dataclasses import dataclass, field
+
+from gradwire.protocol.messages import Edit
+from gradwire.server.control.actions import Outbox
+from gradwire.server.control.workers import WorkerState
+from gradwire.server.model.requests import ApplyEdit
+
+_REMEMBERED = 256
+_ALIKE = 0.5  # a cosine; that of two unrelated changes is within about 0.2 of zero
+_THE_SAME = 0.99
+
+
+@dataclass
+class _Applied:
+    edit: Edit
+    version: int  # that includes it
+    made_by: dict[str, int]  # worker id -> the id of its own edit
+
+
+@dataclass
+class Edits:
+    _outbox: Outbox
+    _waiting: deque[tuple[WorkerState, Edit, memoryview]] = field(default_factory=deque)
+    _applying: tuple[WorkerState, Edit] | None = None
+    _applied: deque[_Applied] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not self._applying
+
+    def take(self, worker: WorkerState, edit: Edit, body: memoryview) -> None:
+        """A loop waits for the outcome of each, so a second can only be a mistake."""
+        if all(other is not worker for other, _, _ in self._waiting):
+            self._waiting.append((worker, edit, body))
+
+    def advance(self) -> bool:
+        """Whether one was settled. Each comes after the steps that its loop took before it."""
+        has_settled = False
+        while self._waiting and not self._applying and not self._waiting[0][0].pushes.unsettled:
+            worker, edit, body = self._waiting.popleft()
+            if worker.pushes.is_disowned or self._is_counted(worker, edit):
+                has_settled = _settle(worker, edit)
+            else:
+                self._applying = worker, edit
+                self._outbox.add(ApplyEdit(body, edit.payload_bytes, edit.buffers))
+        return has_settled
+
+    def on_answered(self, version: int | None) -> WorkerState:
+        """`version` includes the edit, unless that was refused."""
+        assert self._applying
+        (worker, edit), self._applying = self._applying, None
+        if version is not None:
+            self._applied.append(_Applied(edit, version, {worker.id: edit.id}))
+            _settle(worker, edit)
+        return worker
+
+    def _is_counted(self, worker: WorkerState, edit: Edit) -> bool:
+        if any(earlier.made_by.get(worker.id) == edit.id for earlier in self._applied):  # sent again after a break
+            return True
+        for earlier in self._applied:
+            if worker.id not in earlier.made_by and _repeats(edit, earlier):
+                earlier.made_by[worker.id] = edit.id
+                return True
+        # Before its first step a loop only sets itself up, and the run is past that.
+        return edit.is_first and worker.script is not None and worker.script.site.came_late
+
+
+def _repeats(edit: Edit, earlier: _Applied) -> bool:
+    likeness = abs(sum(map(operator.mul, edit.direction, earlier.edit.direction)))
+    if (
+        edit.is_final and not edit.is_relative
+    ):  # it must undo the steps before it, unless it would only add itself twice
+        return likeness > _THE_SAME and edit.base >= earlier.version
+    return likeness > _ALIKE or edit.digest == earlier.edit.digest or (edit.is_first and earlier.edit.is_first)
+
+
+def _settle(worker: WorkerState, edit: Edit) -> bool:
+    if worker.script:
+        worker.script.settled_edit = edit.id
+    return True

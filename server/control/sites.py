@@ -1,0 +1,77 @@
+"""Scripts on private data. No other worker can take their steps, so the run keeps count of what it lacks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from gradwire.core import events
+from gradwire.core.records import Finding
+from gradwire.protocol.messages import Computed, ScriptState
+from gradwire.server.control.actions import Outbox
+from gradwire.server.control.workers import Script, Site, WorkerState
+from gradwire.server.data.ledger import Ledger
+
+_RETURN_SECONDS = 10.0  # for a loop whose connection broke, when all the others have finished
+_LONG_TAIL = 0.25  # of all steps
+
+
+@dataclass
+class Sites:
+    _ledger: Ledger
+    _outbox: Outbox
+    unfinished: dict[int, str] = field(default_factory=dict)  # names by index; a new script may take over an index
+    _by_id: dict[str, Site] = field(default_factory=dict)
+    _broke_at: float = -math.inf
+    _first_end: tuple[str, int] | None = None  # who, and the run's steps by then
+
+    def admit(self, worker: WorkerState, script: Script, state: ScriptState) -> None:
+        known = Site(worker.name, state.steps, state.steps - state.unsettled, came_late=self._ledger.done > 0)
+        script.site = self._by_id.setdefault(worker.id, known)
+        self.unfinished[script.index] = script.site.name = worker.name
+
+    def note_step(self, worker: WorkerState, script: Script, step: Computed) -> None:
+        site = script.site
+        if step.own_samples:
+            site.steps, site.length = max(site.steps, step.number), step.length
+            self.unfinished |= {} if script.is_finished else {script.index: worker.name}
+        elif not site.steps:
+            self.unfinished.pop(script.index, None)
+
+    def note_finished(self, script: Script) -> None:
+        self.unfinished.pop(script.index, None)
+        if script.site.steps and not self._first_end:
+            self._first_end = script.site.name, sum(site.steps for site in self._by_id.values())
+
+    def note_barred(self, worker: WorkerState, script: Script) -> None:
+        """The run does not want its data, and says so itself."""
+        self.unfinished.pop(script.index, None)
+        self._by_id.pop(worker.id, None)
+
+    def note_broken(self, script: Script, now: float) -> None:
+        if script.index in self.unfinished and self._ledger.unleased:
+            self._broke_at = now
+
+    def may_return(self, timeout: float, now: float) -> bool:
+        return bool(self.unfinished) and now - self._broke_at < min(timeout, _RETURN_SECONDS)
+
+    def tell_of_lost_steps(self) -> None:
+        for site in (site for site in self._by_id.values() if site.steps > site.merged):
+            self._outbox.add(events.StepsLost(site.name, site.steps - site.merged))
+            text = f"{site.steps - site.merged} of the {site.steps} steps of {site.name} never reached the model."
+            self._outbox.add(events.Notice(Finding("lost_steps", text, site.name)))
+
+    def tell_of_gaps(self, connected: set[int]) -> bool:
+        """Whether the model lacks a site's data."""
+        lost = [name for index, name in self.unfinished.items() if index not in connected and self._ledger.unleased]
+        for name in lost:
+            text = f"{name} left before the end of its loop and did not come back, so the model lacks its data."
+            self._outbox.add(events.Notice(Finding("lost_site", text, name)))
+        steps = sum(site.steps for site in self._by_id.values())
+        if self._first_end and (tail := 1 - self._first_end[1] / steps if steps else 0.0) > _LONG_TAIL:
+            text = (
+                f"The last {tail:.0%} of the steps came after {self._first_end[0]} had finished, so the model may have "
+                "forgotten its data. With join(steps=...) in every script, they end together."
+            )
+            self._outbox.add(events.Notice(Finding("tail", text, self._first_end[0])))
+        return bool(lost)

@@ -1,0 +1,77 @@
+"""Between a script's model and the run: its edits go out, and updates and the final weights come in."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from gradwire.core.errors import UsageError
+from gradwire.worker.loop.client import LoopClient
+from gradwire.worker.loop.edits import Edits, Proposal
+from gradwire.worker.loop.optimizers import Optimizers
+
+_UNSEEN = (
+    "the model's weights changed inside the block, but no optimizer stepped them, so nothing was shared. The model "
+    "keeps them. gradwire sees the step() of any torch optimizer, and of the objects given to join(): move the update "
+    "into one of those"
+)
+
+
+class Sharing:
+    """Call all but `finish` inside `Optimizers.evaluating`."""
+
+    def __init__(self, client: LoopClient, optimizers: Optimizers) -> None:
+        self._client, self._optimizers, self._edits = client, optimizers, Edits()
+        self._has_final_weights = False
+
+    def share_edits(self, steps: int) -> bool:
+        """Whether there was one. The run's outcome of it then waits to land."""
+        if edit := self._find_edit(steps, is_final=False):
+            self._client.keep_up(lambda session: session.propose(edit))
+        return edit is not None
+
+    def land(self, moved: Collection[int] | None = None) -> None:
+        """Given the ids of the weights that a step has `moved`, only where no graph is open."""
+        mirror, replica = self._client.mirror, self._client.replica
+        if self._client.has_ended:
+            self._take_final_weights()
+        elif mirror and replica and (mirror.has_updates or replica.buffers.has_updates):
+            indices = {index for index, each in enumerate(mirror.parameters) if moved is None or id(each) in moved}
+            held = mirror.in_open_graphs(indices)
+            mirror.land(held)
+            replica.merge_buffers(mirror.layout.buffers_beside(held))
+
+    def hold(self) -> None:
+        """The loop goes on without the updates that have come."""
+        if mirror := self._client.mirror:
+            mirror.land(range(len(mirror.pieces)))
+
+    def end_pass(self, steps: int, has_had_batches: bool) -> None:
+        if has_had_batches:
+            self._refuse_unseen(steps)
+        self.share_edits(steps)
+        self.land()
+
+    def finish(self, steps: int) -> None:
+        """The model then holds the run's final weights, whatever the loop has done since the run's end."""
+        with self._optimizers.evaluating():
+            self._refuse_unseen(steps)
+            self._client.finish(self._find_edit(steps, is_final=True))
+        self._take_final_weights()
+
+    def _find_edit(self, steps: int, is_final: bool) -> Proposal | None:
+        mirror, replica = self._client.mirror, self._client.replica
+        if self._client.has_ended or not (mirror and replica):
+            return None
+        replica.await_snapshots()
+        return self._edits.find(mirror, replica.version or 0, steps, is_final)
+
+    def _refuse_unseen(self, steps: int) -> None:
+        mirror = self._client.mirror
+        if not steps and not self._has_final_weights and mirror and mirror.changed():
+            raise UsageError(_UNSEEN)
+
+    def _take_final_weights(self) -> None:
+        if (mirror := self._client.mirror) and self._client.final_weights:
+            mirror.layout.assign(*self._client.final_weights)
+            self._optimizers.settle_on(mirror.parameters)
+            self._has_final_weights = True
