@@ -5,28 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.errors import UsageError
 from gradwire.core.job.source import JobSource
 from gradwire.core.model.devices import usable_cores
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import DECLARED, WORKER, Settings
 from gradwire.core.settings.values import link_figures
 from gradwire.launch.commands import from_this_machine
+from gradwire.launch.crew import Crew
 from gradwire.launch.processes.children import start_child
 from gradwire.launch.processes.pool import Pool
-from gradwire.launch.processes.restarts import Exit
 from gradwire.launch.ray.shipping import runtime_environment, shipped_argument, withheld_from_ray
 from gradwire.launch.scripts import start_script
 from gradwire.launch.shaper import Shaper
 from gradwire.server.server import Server
-
-log = logging.getLogger(__name__)
 
 _PASSED_ON = {name for name, it in DECLARED.items() if it.commands == WORKER} | {"device", "threads", "timeout"}
 _ONLY_ON_RAY = ("address", "worker_cpus", "worker_gpus")
@@ -59,29 +56,10 @@ def default_address(settings: Settings) -> Address:
 @contextlib.contextmanager
 def placed_workers(
     server: Server, source: JobSource, chosen: Mapping[str, Any], others_may_join: bool, script: Sequence[str] = ()
-) -> Iterator[None]:
+) -> Iterator[Crew]:
     """With a `script` and its arguments, that is each worker. It may go on after its loop, and is waited for."""
     settings = Settings(**chosen)
-    lost: list[GradwireError] = []
-    late: dict[str, Exit] = {}  # after the run's end
-
-    def on_lost(name: str, ended: Exit) -> None:
-        if not server.is_serving:
-            late[name] = ended
-            return
-        error = (
-            GradwireError(f"{name} ended without calling gradwire.join")
-            if script and not ended.code and not server.has_started
-            else ended.as_error(name)
-        )
-        lost.append(error)
-        needed = 1 if server.has_started else settings.min_workers or 1
-        is_mistake = isinstance(error, UsageError) and not (script and server.has_started)
-        if is_mistake or (settings.workers - len(lost) < needed and not others_may_join):
-            server.fail(error)
-        elif script:
-            log.warning("%s; the others go on", error)
-
+    crew = Crew(server, settings, others_may_join, bool(script))
     with contextlib.ExitStack() as stack:
         address = _address_to_dial(server.address, settings)
         if settings.link:
@@ -95,19 +73,18 @@ def placed_workers(
             on_ray = functools.partial(
                 RayWorker, shipped_argument(source), withheld_from_ray(source, settings), settings
             )
-            pool = Pool(on_ray, workers, chosen.get("restarts", _RESTARTS_ON_RAY), on_lost)
+            pool = Pool(on_ray, workers, chosen.get("restarts", _RESTARTS_ON_RAY), crew.on_lost)
         elif script:
             told = [{**each, "index": index} for index, each in enumerate(_sharing_this_machine(workers))]
-            pool = Pool(functools.partial(start_script, script), told, settings.restarts, on_lost)
+            pool = Pool(functools.partial(start_script, script), told, settings.restarts, crew.on_lost)
         else:
             here = functools.partial(start_child, "work", source.argument, capture=True)
-            pool = Pool(here, _sharing_this_machine(workers), settings.restarts, on_lost)
+            pool = Pool(here, _sharing_this_machine(workers), settings.restarts, crew.on_lost)
         stack.callback(pool.close)
-        yield
+        yield crew
         if script and server.has_started:
             pool.wait()
-            for name in (name for name, ended in late.items() if ended.code and name in server.stayed_to_the_end):
-                raise GradwireError(f"the run is saved, but afterwards {late[name].as_error(name)}")
+            crew.raise_late_error()
 
 
 def _token_for_workers(server: Server, settings: Settings) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -68,7 +69,8 @@ class Server:
         self._process = psutil.Process()
         self._saving_seconds = 0.0
         self._untold: list[EventDict] = []
-        self.is_serving = True
+        self.is_serving, self.was_stopped = True, False
+        self._most_workers: Callable[[], int] | None = None
         self.keys = keys.keys_for_run(self._settings, address, prepared.folder.path)
         with contextlib.ExitStack() as stack:
             self._link = Listener(address, self._settings.timeout, self.keys)
@@ -103,8 +105,17 @@ class Server:
         assert self._stage
         return self._stage
 
+    @property
+    def has_model(self) -> bool:
+        return self._prepared.has_model
+
+    def follow_blocks(self, earlier_blocks: int, most_workers: Callable[[], int] | None) -> None:
+        """It serves a later block of launched scripts, and waits for no more of them than there are."""
+        self._prepared.earlier_blocks, self._most_workers = earlier_blocks, most_workers
+
     def stop(self) -> None:
         """Finish with a checkpoint and the summary. Safe from any thread and from a signal handler."""
+        self.was_stopped = True
         self._link.post(_StopRequest())
         if not self.is_serving:
             self._prepared.safekeeping.gives_up.set()
@@ -120,12 +131,16 @@ class Server:
     def close(self) -> None:
         self._resources.close()
 
-    def run(self, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-        """The summary. A failed run writes its summary too, and then raises."""
+    def run(self, callbacks: Sequence[Callback] = (), is_awaited: Callable[[], bool] = lambda: True) -> dict[str, Any]:
+        """The summary. A failed run writes its summary too, and then raises.
+
+        A server with no job gives up once nobody is connected and no script `is_awaited`.
+        """
         prepared = self._prepared
         with contextlib.closing(self):
             self._link.start()
-            if not prepared.has_model and not self._wait_for_model():
+            if not prepared.has_model and not self._wait_for_model(is_awaited):
+                self.is_serving = False
                 return {"status": "stopped", "folder": str(prepared.folder.path)}
             with contextlib.closing(MetricsFile(prepared.folder.path / "metrics.jsonl")) as metrics:
                 return self._run(Callbacks([metrics, *prepared.job.callbacks, *callbacks]))
@@ -177,7 +192,7 @@ class Server:
         except OSError as error:
             raise GradwireError(f"cannot write in the run folder {folder.path}: {error}") from None
 
-    def _wait_for_model(self) -> bool:
+    def _wait_for_model(self, is_awaited: Callable[[], bool]) -> bool:
         """False if the server is stopped first."""
         lobby = Lobby(self._prepared, self._link)
         while not self._prepared.has_model:
@@ -195,6 +210,8 @@ class Server:
                 if self._prepared.has_model:
                     break
             if (deadline := self._settings.deadline) and datetime.fromisoformat(deadline).timestamp() < time.time():
+                return False
+            if not (self._peers.open or self._prepared.has_model or is_awaited()):
                 return False
         self._open_first_stage()
         self._begin_attempt()
@@ -381,6 +398,7 @@ class Server:
     def _tick(self) -> None:
         coordinator, closing_seconds = self._coordinator, self._present.background.closing_seconds
         self._owner.serve(self._present)
+        coordinator.most_workers = self._most_workers() if self._most_workers else math.inf
         self._peers.time_links()
         if self._settings.deadline:
             spare = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time() - closing_seconds

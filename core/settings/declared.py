@@ -151,7 +151,8 @@ class Settings:
         "with no job: run the code that the server sends, without asking")
     give_up_after: float | None = _setting(None, values.duration, WORK, "TIME",
         "fail after this long without a server (default: never)")
-    stay: bool = _setting(False, values.switch, WORK, "", "wait for the next run when one ends")
+    stay: bool = _setting(False, values.switch, WORK | {"serve"}, "",
+        "wait for the next run when one ends; on a server, for a script's next block", remembered=False)
 
     on: str = _setting("local", values.choice("local", "ray"), RUN, "WHERE",
         "where workers run: local or ray", remembered=False)

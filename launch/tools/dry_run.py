@@ -21,7 +21,7 @@ from gradwire.core.job.seeding import load_seed
 from gradwire.core.job.source import JobSource
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.devices import pick_device
-from gradwire.core.model.layout import Layout, first_difference
+from gradwire.core.model.layout import Layout, first_difference, move_model
 from gradwire.core.plan import Plan
 from gradwire.core.settings import values
 from gradwire.core.settings.declared import Settings
@@ -176,7 +176,7 @@ class _DryRun:
         if self._job.export:
             server.global_model.weights.release()
             with user_code("the job's export()"):
-                server.model.to(server.device)
+                move_model(server.model, server.device)
                 self._job.export(server.model, server.folder.path)
             written = sorted(path.name for path in server.folder.path.iterdir())
             yield "Export", f"writes {', '.join(written) or 'nothing'} in the run folder"

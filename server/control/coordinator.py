@@ -65,6 +65,7 @@ class Coordinator:
     ) -> None:
         """`returning` workers were in the run a moment ago. It waits a while for them, in place of --min-workers."""
         self._returning, self._gathering_since = returning, 0.0
+        self.most_workers = math.inf  # that can still come
         self._settings, self._model, self._identity, self.progress = settings, model, identity, progress
         self.lifecycle = lifecycle = Lifecycle()
         self.workers, self.ledger, self.outbox = workers, ledger, outbox = Workers(), Ledger(), Outbox()
@@ -115,7 +116,7 @@ class Coordinator:
         if not self.lifecycle.has_started:
             is_patient = self._now - self._gathering_since < self._settings.timeout
             wanted = self._settings.min_workers if self._returning is None else self._returning * is_patient
-            missing = (wanted or 1) - sum(
+            missing = int(max(1, min(wanted or 1, self.most_workers))) - sum(
                 w.term.is_present or bool(w.script and w.script.is_finished) for w in self.workers.all
             )
             return f"{missing} more worker{'s' * (missing > 1)}" if missing > 0 else ""

@@ -21,7 +21,7 @@ OF_JOBS = "--best --export-best --ship --no-ship"
 WORKER = "--cache --local-data --micro-batch --precision"
 NOT_FOR_SCRIPTS = "--arg --loaders --round-batches --skip-batches --val-batches --val-every"
 FLAGS = {
-    "serve": f"{SHARED} {SERVER} {OF_JOBS}",
+    "serve": f"{SHARED} {SERVER} {OF_JOBS} --stay",
     "work": f"{SHARED} {WORKER} --give-up-after --ignore-job-hash --name --server --stay --trust-code",
     "run": f"{SHARED} {SERVER} {OF_JOBS} {WORKER} --address --link --on --worker-cpus --worker-gpus --workers",
     "launch": " ".join({*f"{SHARED} {SERVER} --link --workers".split()} - {*NOT_FOR_SCRIPTS.split()}),

@@ -30,6 +30,10 @@ log = logging.getLogger(__name__)
 
 _NEWS_AFTER_SLEEP_SECONDS = 60.0  # a server that is found gone by then went while this process slept
 _REFUSED_SECONDS, _UNREACHABLE_SECONDS = 10.0, 300.0  # to wait for it then; the network may still be waking up
+_NEXT_BLOCK = (
+    "each `join` block is a run of its own, and the server of the last one has ended. "
+    "Start `gradwire serve` again, with --stay to serve every block"
+)
 _ENDED = "its weights are in the run folder"
 
 _finished_with: set[str] = set()  # servers, which may still be saying farewell when this process opens its next block
@@ -60,8 +64,6 @@ class LoopClient(Client):
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
         """From the run's start. However the block is left, the steps that it took go to the server."""
-        if self._earlier_blocks:
-            log.info("each block is a run of its own, so this one needs a new server at %s", self._address)
         with self._connected(), self._sleep.watching():
             try:
                 while not (self.has_ended or (self.session and self.session.may_step)):
@@ -109,12 +111,12 @@ class LoopClient(Client):
     def _on_offer(self, peer: int, offer: messages.Offer) -> None:
         if not offer.is_for_scripts:
             raise UsageError("that server runs a job: join it with `gradwire work`, or start it with no job")
-        if self.offer and offer.run_id != self.offer.run_id:
-            raise RunFailedError(
-                "the server has come back with another run; start it with --resume to go on with this one"
-            )
         if offer.earlier_blocks > self._earlier_blocks:
             raise RunFailedError(f"the run of this block has ended, and the other copies are further on; {_ENDED}")
+        if self.offer and offer.run_id != self.offer.run_id:
+            raise RunFailedError(
+                "the server has come back with another run; unless this one has ended, start it with --resume"
+            )
         if not offer.layout:
             self._link.send(peer, messages.Propose(self._layout.pull_bytes(with_frozen=True)))
             return
@@ -147,6 +149,8 @@ class LoopClient(Client):
                 f"the server at {self._address} went away while this script was asleep, so the run has probably "
                 f"ended; {_ENDED}"
             )
+        if self._earlier_blocks and is_refused and not self.offer:
+            self._link.obstacle = _NEXT_BLOCK
         super()._tell_of_waiting()
 
     def _on_end(self, end: messages.End, body: memoryview) -> None:
