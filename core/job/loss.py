@@ -31,7 +31,7 @@ _BAD_RESULT = (
     "the job's loss() must return a tensor with one number or a dict of them, or that and a weight of at least 0"
 )
 _LABEL_COLUMNS = ("labels", "label", "label_ids")
-_HAS_SOFT_LABELS: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_IS_REGRESSION: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _NEEDS_GRADIENTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -138,11 +138,8 @@ def _default_score(model: nn.Module, batch: Any, samples: int) -> Score:
     logits = output if isinstance(output, Tensor) else _output_field(output, "logits")
     if not isinstance(logits, Tensor) or not isinstance(labels, Tensor):
         raise UsageError("the default loss needs labels, and a model that returns a tensor, .logits or .loss")
-    if labels.is_floating_point() and _are_soft(model, logits, labels):
-        logits, labels = logits.flatten(0, -2), labels.flatten(0, -2)
-        hits = (logits.detach().argmax(1) == labels.argmax(1)).float().mean()
-        return Score(functional.cross_entropy(logits.float(), labels.float()), len(labels), {"accuracy": hits})
     if labels.is_floating_point():
+        _check_regression(model, logits.detach(), labels)
         return Score(functional.mse_loss(logits.float(), labels.float().reshape(logits.shape)), samples)
     return _classification_score(logits, labels.long())
 
@@ -153,14 +150,21 @@ def _as_rows_if_numbers(inputs: Any) -> Any:
     return inputs if is_of_tensors else _as_rows(inputs)
 
 
-def _are_soft(model: nn.Module, outputs: Tensor, labels: Tensor) -> bool:
-    """Whether the labels are shares of classes and the outputs are logits. A model's first batch settles it."""
-    if model not in _HAS_SOFT_LABELS:
-        has_classes = outputs.shape == labels.shape and labels.ndim > 1 and labels.shape[-1] > 1
-        is_soft = _HAS_SOFT_LABELS[model] = has_classes and _are_shares(labels) and not _are_shares(outputs.detach())
-        if not is_soft and bool(((labels == 0) | (labels == 1)).all()):
-            log.warning("the labels are floats of 0 and 1, which get the mean squared error; for another, give a loss=")
-    return _HAS_SOFT_LABELS[model]
+def _check_regression(model: nn.Module, outputs: Tensor, labels: Tensor) -> None:
+    """A model's first batch settles it. Outputs that are shares themselves are no logits, which leaves no doubt."""
+    if model in _IS_REGRESSION:
+        return
+    has_columns = outputs.shape == labels.shape and labels.ndim > 1 and labels.shape[-1] > 1
+    if has_columns and _are_shares(labels) and not _are_shares(outputs):
+        logits, targets = (f"{rows}.flatten(0, -2)" if labels.ndim > 2 else rows for rows in ("outputs", "labels"))
+        raise UsageError(
+            "the labels are float rows that sum to 1, which is ambiguous. Give the job a loss= that "
+            f"returns F.cross_entropy({logits}, {targets}), the cross-entropy, if they are soft or one-hot classes, "
+            "or F.mse_loss(outputs, labels), the mean squared error, if they are values to predict"
+        )
+    _IS_REGRESSION.add(model)
+    if bool(((labels == 0) | (labels == 1)).all()):
+        log.warning("the labels are floats of 0 and 1, which get the mean squared error; for another, give a loss=")
 
 
 def _are_shares(rows: Tensor) -> bool:
