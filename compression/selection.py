@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradwire.compression import delta
 from gradwire.compression.delta import DEVICE_CHUNK
-from gradwire.core.model.transfer import to_device, to_host
+from gradwire.core.model.transfer import current_stream, to_device, to_host
 
 MAGNITUDE_BITS = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000
@@ -52,7 +52,8 @@ def _thresholds(bits: Tensor, count: int) -> list[int]:
     if count >= size:
         return [1]
     sample_size = min(size, MAX_SAMPLE, max(4096, SAMPLE_HITS * size // count))
-    sample = to_host(bits.gather(0, _sample_indices(size, sample_size, bits.device))).numpy() & MAGNITUDE_BITS
+    places = _sample_indices(size, sample_size, bits.device, current_stream(bits.device))
+    sample = to_host(bits.gather(0, places)).numpy() & MAGNITUDE_BITS
     hits = max(1, round(sample_size * count / size))
     generous = max(0, sample_size - 3 * hits - 8)
     sample.partition(generous)
@@ -61,7 +62,7 @@ def _thresholds(bits: Tensor, count: int) -> list[int]:
 
 
 @lru_cache(maxsize=32)
-def _sample_indices(size: int, sample_size: int, device: torch.device) -> Tensor:
+def _sample_indices(size: int, sample_size: int, device: torch.device, _stream: object) -> Tensor:
     """One index at random from each of equal stretches: a fixed stride could fall in step with a matrix's rows."""
     edges = np.arange(sample_size + 1, dtype=np.int64) * size // sample_size
     return to_device(torch.from_numpy(np.random.default_rng(0).integers(edges[:-1], edges[1:])), device)

@@ -11,12 +11,14 @@ from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.frozen import touched_by_modes
 from gradwire.core.model.layout import Layout, first_difference
 from gradwire.core.model.modes import enter_training_mode
+from gradwire.core.model.transfer import on_gpu
 from gradwire.server.model.global_model import ModelValues
 
 
 class ModelCopy:
     def __init__(self, job: Job, seed: int, first: Layout, device: torch.device) -> None:
-        self.model, self.device = build_another(job, seed, first.model), device
+        with on_gpu(device):
+            self.model, self.device = build_another(job, seed, first.model), device
         enter_training_mode(self.model)
         self._modes = [(module, module.training) for module in self.model.modules()]
         self._extra = ExtraState(self.model)

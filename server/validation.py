@@ -18,6 +18,7 @@ from gradwire.core.job.datasets import Data
 from gradwire.core.job.definition import Job
 from gradwire.core.job.loss import prepare, score, without_training
 from gradwire.core.job.user_code import user_code
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.records import Validation, bounded, weighted_metrics
 from gradwire.server.model.global_model import ModelValues
 from gradwire.server.model_copy import ModelCopy
@@ -38,7 +39,7 @@ class Validator:
 
     def run(self, values: ModelValues, rounds: int, samples: int, cancelled: threading.Event) -> Validation | None:
         model = self.copy.model
-        with user_code("validation"):
+        with user_code("validation"), on_gpu(self.copy.device):
             self.copy.load(values)
             model.eval()
             means = without_training(model, lambda: self._means(cancelled))

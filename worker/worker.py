@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import logging
 
-import torch
-
 from gradwire.core.errors import RunFailedError
 from gradwire.core.job.source import JobSource
 from gradwire.core.model.devices import pick_device
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import messages
@@ -37,9 +36,7 @@ class Worker(Client):
         self._is_stopping = True
 
     def run(self) -> None:
-        # Or the job's own "cuda", pinned memory and CUDA's context would all land on the first GPU.
-        on_own_gpu = torch.cuda.device(self._device if self._device.type == "cuda" else -1)
-        with on_own_gpu, self._connected():
+        with on_gpu(self._device), self._connected():
             while not self._is_stopping:
                 self._turn(may_wait=True)
             self._say_goodbye()

@@ -18,6 +18,8 @@ def pick_device(name: str) -> torch.device:
     count = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if (device.index or 0) >= count.get(device.type, 0):
         raise UsageError(f"this machine has no device {name!r} that torch {torch.__version__} can use")
+    if device.type == "cuda" and device.index is None:  # or each thread would have its own idea of it
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     return device
 
 
