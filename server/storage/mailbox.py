@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.core.files import write_private
+from gradwire.core.files import patiently, remove, write_private
 from gradwire.server.storage.keys import private_folder
 from gradwire.server.storage.run_folder import LOCK_FILE, is_served
 
@@ -41,7 +41,7 @@ class Mailbox:
         with contextlib.suppress(OSError):  # a copy may have widened it; some file systems have no modes
             self._folder.chmod(0o700)
         for stale in (*self._folder.glob("*.request"), *self._folder.glob("*.reply")):
-            stale.unlink(missing_ok=True)
+            remove(stale)
 
     def take(self) -> Iterator[tuple[Request, Path]]:
         """And where each one's reply goes."""
@@ -71,7 +71,7 @@ def ask(run_folder: Path, request: Request) -> Reply:
             time.sleep(_POLL_SECONDS)
         if not answer.exists():
             raise GradwireError("the server ended before it could answer")
-        return msgspec.json.decode(answer.read_bytes(), type=Reply)
+        return msgspec.json.decode(patiently(answer.read_bytes, answer), type=Reply)
     except PermissionError:
         raise UsageError(
             f"only the account that started the run can steer it, and this one cannot open {path.parent}"
