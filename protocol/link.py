@@ -19,6 +19,7 @@ from gradwire.core.errors import PeerError
 from gradwire.core.model.tensors import Buffer
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
+from gradwire.protocol.backlog import Backlog
 from gradwire.protocol.messages import Lane, Message
 from gradwire.protocol.stream import HEADER, MAX_FRAME_BYTES, Frame, Stream, Traffic, frame, read_header
 
@@ -63,6 +64,7 @@ class Link:
         self._context = zmq.Context()
         self._poller = zmq.Poller()
         self._streams: dict[int, Stream] = {}
+        self._backlog = Backlog()
         self._peer_ids = itertools.count(1)
         self._commands: deque[Callable[[], None]] = deque()
         self._to_flush: set[int] = set()
@@ -131,6 +133,10 @@ class Link:
 
     def _on_closed(self, peer: int) -> None:
         raise NotImplementedError
+
+    def _peers_on(self, descriptor: int) -> list[int]:
+        """A worker's end has one connection at a time."""
+        return list(self._streams)
 
     def _on_message(self, peer: int, message: Message) -> None:
         """Runs on the link's thread, before the owner sees the message."""
@@ -238,6 +244,9 @@ class Link:
         self._to_flush |= allowed
 
     def _check_peers(self, now: float, asleep: float) -> None:
+        for descriptor in self._backlog.cut_overfull():
+            for peer in self._peers_on(descriptor):
+                self._on_malformed(peer, "a message has no end")
         for peer, stream in list(self._streams.items()):
             stream.last_heard = min(now, stream.last_heard + asleep)  # our own suspension is not their silence
             if now - stream.last_heard > self._timeout:

@@ -91,7 +91,9 @@ class Listener(Link):
         if self._router in ready:
             for route, origin, data in waiting_frames(self._router, routed=True):
                 key = str(origin.get("User-Id")).encode() if self._gate is not None else b""
-                self._hear(_Caller(route, key, int(origin.get(zmq.SRCFD))), data, now)
+                caller = _Caller(route, key, int(origin.get(zmq.SRCFD)))
+                self._backlog.note_message(caller.descriptor)
+                self._hear(caller, data, now)
 
     def _hear(self, caller: _Caller, data: bytes, now: float) -> None:
         if (peer := self._peer_of.get(caller.route)) is not None:
@@ -128,6 +130,9 @@ class Listener(Link):
     def _transmit(self, peer: int, data: bytes) -> None:
         self._router.send(self._callers[peer].route, _MORE_NOW)
         self._router.send(data, zmq.NOBLOCK)
+
+    def _peers_on(self, descriptor: int) -> list[int]:
+        return [peer for peer, caller in self._callers.items() if caller.descriptor == descriptor]
 
     def _on_closed(self, peer: int) -> None:
         caller = self._callers.pop(peer)
