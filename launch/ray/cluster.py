@@ -12,12 +12,11 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants, services
-from ray._private.node import Node
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.settings.address import Address, names_loopback
 from gradwire.core.settings.declared import Settings
+from gradwire.launch.ray import internals
 
 _ANSWER_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 80 * 2**20  # about Ray's least; only lines of output pass through it
@@ -31,7 +30,7 @@ def connected(address: str | None, runtime_environment: Mapping[str, Any]) -> It
     with contextlib.ExitStack() as stack:
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         if found is None:
-            stack.enter_context(_confined_to_this_machine())
+            stack.enter_context(internals.confined_to_this_machine())
             options |= {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
         stack.callback(ray.shutdown)
         try:
@@ -71,12 +70,9 @@ def check_resources(settings: Settings) -> None:
 
 def _find_cluster(address: str | None) -> str | None:
     """HOST:PORT of a cluster that answers, or None if a new one is to be started."""
-    try:
-        found: str | None = address
-        if address in (None, "auto"):
-            found = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
-    except ConnectionError:
-        raise UsageError("--address auto: no Ray cluster is running on this machine") from None
+    found = os.environ.get("RAY_ADDRESS") or address if address in (None, "auto") else address
+    if found in (None, "auto"):
+        found = internals.running_cluster(found)
     if found is None or found == "local":
         return None
     if "://" in found or not found.rpartition(":")[2].isdigit():
@@ -87,27 +83,6 @@ def _find_cluster(address: str | None) -> str | None:
     except OSError as error:
         raise UsageError(f"no Ray cluster at {found}: {error.strerror or error}") from None
     return found
-
-
-@contextlib.contextmanager
-def _confined_to_this_machine() -> Iterator[None]:
-    """Left alone, a new Ray listens on the network, and its API server probes for a cloud's metadata.
-
-    Ray has no switch for the probe, which it makes even with usage reporting off. No API server is needed here.
-    """
-    node: Any = Node
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    earlier = {name: os.environ[name] for name in variables if name in os.environ}
-    before = ray_constants.ENABLE_RAY_CLUSTER, node.start_api_server
-    os.environ.update(variables)  # for Ray's own processes
-    ray_constants.ENABLE_RAY_CLUSTER, node.start_api_server = False, lambda *_, **__: None
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER, node.start_api_server = before
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(earlier)
 
 
 def _nodes() -> list[dict[str, Any]]:

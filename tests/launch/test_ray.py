@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
@@ -17,11 +18,12 @@ from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.launch import placement
 from gradwire.server.storage.keys import make_token
-from harness import TOY_JOB, free_port, is_gone, read_model, read_summary, wait_until
+from harness import ROOT, TOY_JOB, free_port, is_gone, read_model, read_summary, wait_until
 from reference import assert_same_weights, train_alone
 
 ray = pytest.importorskip("ray")
 from gradwire.launch.ray import cluster as ray_cluster  # noqa: E402
+from gradwire.launch.ray import internals  # noqa: E402
 
 DOOMED_JOB = """
 import json, os, pathlib, sys
@@ -159,6 +161,21 @@ def test_a_mistake_names_its_cause(words, cause, tmp_path, capsys):
     assert main(["run", TOY_JOB, *(word.format(port=port) for word in words)]) == 2
     assert cause.format(port=port) in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+def test_the_internals_of_a_later_ray_are_left_alone(monkeypatch):
+    major, minor = internals.NEWEST_KNOWN
+    assert f",<{major}.{minor + 1}\n" in (ROOT / "setup.cfg").read_text()
+    started = []
+    monkeypatch.setattr(ray, "__version__", f"{major}.{minor + 1}.0")
+    monkeypatch.setattr(ray, "init", lambda address, **_: started.append(address))
+    for address in (None, "auto", "local"):
+        with pytest.raises(UsageError, match="--address HOST:PORT, or install"), ray_cluster.connected(address, {}):
+            pass
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        with ray_cluster.connected(address, {}):
+            assert started == [address]
 
 
 def test_without_ray_the_extra_is_named(monkeypatch, capsys):

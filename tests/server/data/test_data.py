@@ -186,8 +186,10 @@ def test_loader_threads_read_at_the_same_time():
 
 
 SLOW_JOB = """
-import os, pathlib, random, time
+import multiprocessing, os, random, time
 import torch, gradwire
+
+cache = []
 
 class Slow(torch.utils.data.Dataset):
     def __len__(self):
@@ -195,7 +197,9 @@ class Slow(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         print("noise")
-        time.sleep(0.02)
+        cache.append(b"x" * 2**21)
+        is_second_batch = len(cache) == 5 and multiprocessing.current_process().name != "MainProcess"
+        time.sleep(1.1 if is_second_batch else 0.02)  # loky looks for leaks once a second
         return torch.tensor([index, os.getpid(), random.random()], dtype=torch.float64)
 
 def loss(model, batch):
@@ -207,7 +211,8 @@ job = gradwire.Job(model=lambda: torch.nn.Linear(1, 1), train=Slow, loss=loss, b
 """
 
 
-def test_loader_processes_read_a_job_files_data_with_fresh_randomness(tmp_path):
+def test_loader_processes_read_with_fresh_randomness_and_are_kept_as_they_grow(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "1e6")  # in place of its 300 MB
     (tmp_path / "slow.py").write_text(SLOW_JOB)
     train("slow.py", 1, loaders=2, epochs=2, round_batches=4)
     indices, processes, draws = zip(*map(str.split, (tmp_path / "seen.txt").read_text().splitlines()), strict=True)
