@@ -49,7 +49,10 @@ class Estimates:
         """The time to dense quality, where 1 is that of dense training on a link that costs nothing."""
         if (choice.up, choice.down) not in self._times:
             own = self.worker_seconds(choice) + self._measured.server_share * self.server_seconds(choice)
-            self._times[choice.up, choice.down] = (own, self._hidden_seconds(choice))
+            hidden = self._hidden_seconds(choice)
+            if self._model.fragments > 1:  # its codecs may run beside the steps, so only the steps hide the link
+                hidden = max(hidden, own + self.route.round_trip + sum(self.link_seconds(choice)))
+            self._times[choice.up, choice.down] = (own, hidden)
         own, hidden = self._times[choice.up, choice.down]
         computing = choice.steps * self.step
         return max(computing + own, hidden) / computing * (1 + self.extra_steps(choice))

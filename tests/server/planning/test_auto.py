@@ -46,8 +46,7 @@ def size(spec, weights=10**6):
 @pytest.mark.parametrize("megabits", [20, 100, 10_000])
 def test_the_link_hides_behind_the_steps(megabits, weights, step):
     plan = plan_for(measured(megabits, weights=weights, step=step, round_trip=0.05))
-    sent = max(size(plan.up, weights), size(plan.down, weights))
-    assert 0.05 + sent / (megabits * MBIT) <= 1.5 * plan.local_steps * step
+    assert 0.05 + (size(plan.up, weights) + size(plan.down, weights)) / (megabits * MBIT) <= plan.local_steps * step
 
 
 @pytest.mark.parametrize(("step", "steps"), [(0.5, 1), (0.003, 2)])
