@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from even_pace import even_pace  # noqa: F401
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -53,11 +54,11 @@ def set_aside(summary):
     return [finding["worker"] for finding in summary["findings"] if finding["kind"] == "set_aside"]
 
 
+@pytest.mark.usefixtures("even_pace")
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_faulty_worker_is_named_and_others_do_its_batches(setting, fault):
-    epochs = 1 if setting == "sync" else 3  # with local steps, a worker that starts late does few batches of one
-    with Cluster(a_job(), min_workers=3, epochs=epochs, **SETTINGS[setting]) as cluster:
+    with Cluster(a_job(), min_workers=3, **SETTINGS[setting]) as cluster:
         cluster.add_worker(), cluster.add_worker()
         faulty = cluster.add_worker(a_job(loss=FAULTS[fault]), name="faulty")
         summary = cluster.finish()
@@ -66,7 +67,7 @@ def test_a_faulty_worker_is_named_and_others_do_its_batches(setting, fault):
     samples = {name: worker["samples"] for name, worker in summary["workers"].items()}
     assert set_aside(summary) == ["faulty"]
     assert samples["faulty"] == 0
-    assert samples["w0"] + samples["w1"] == summary["samples"] == epochs * SAMPLES
+    assert samples["w0"] + samples["w1"] == summary["samples"] == SAMPLES
     assert summary["validation"]["metrics"]["accuracy"] > 0.85
 
 

@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import gradwire
@@ -57,10 +58,14 @@ def test_at_the_end(settings):
     torch.testing.assert_close(table(train(job(), 1, **settings)), torch.ones(2000), atol=1e-3, rtol=0)
 
 
+@pytest.mark.usefixtures("even_pace")
 def test_at_the_end_from_every_worker():
-    summary = train(job(step_seconds=0.001), 3, **SPARSE)
-    assert table(summary).median() > 0.3
-    assert table(summary).min() > 0.05  # a push of few steps has a small share of its round
+    """A step moves five weights and a push carries three, so the rest can only come with the flush.
+
+    A push has one to four steps, so it is at least a ninth of its round. The merge gives it the root of that share.
+    """
+    summary = train(job(600, 600), 3, **SPARSE | {"local_steps": 2, "up": "topk:0.005", "down": "topk:0.01"})
+    assert (table(summary) > 0.3).all()
 
 
 def test_a_weight_with_no_gradient_keeps_its_remainder_while_others_are_drawn_back():

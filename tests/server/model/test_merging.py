@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import toy_job
@@ -142,13 +143,14 @@ def test_fragments_in_the_background_equal_one_process(small_fragments):
     assert assert_equals_one_process(job, "local")["rounds"] >= 4 * 3
 
 
+@pytest.mark.usefixtures("even_pace")
 @pytest.mark.parametrize("codec", ["topk:0.05", "int8", "lowrank:4"])
 def test_several_workers_learn_in_fragments(small_fragments, codec):
     def model():
         return nn.Sequential(nn.Linear(16, 512), nn.BatchNorm1d(512), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 4))
 
     job = toy_job.job(model=model, batch_size=20, schedule="linear", optimizer="sgd")
-    with Cluster(job, local_steps=2, up=codec, down=codec, epochs=3, min_workers=2) as cluster:
+    with Cluster(job, local_steps=2, up=codec, down=codec, min_workers=2) as cluster:
         cluster.add_worker(), cluster.add_worker()
         summary = cluster.finish()
     assert not cluster.seen("resync") + cluster.seen("push", accepted=False)
@@ -156,12 +158,13 @@ def test_several_workers_learn_in_fragments(small_fragments, codec):
     assert read_model(summary["folder"])["1.num_batches_tracked"] > 20
 
 
+@pytest.mark.usefixtures("even_pace")
 def test_unequal_workers_count_by_their_work():
     def pulling_towards(target, weight):
         def loss(model, batch):
             return (model[0] - target).square().sum() / 2, weight
 
-        fields = {"loss": loss, "val": None, "optimizer": "sgd", "step_seconds": 0.005, "samples": 10_000}
+        fields = {"loss": loss, "val": None, "optimizer": "sgd", "step_seconds": 0.005}
         # The rate ends near zero, so that whoever has the last few batches to itself moves little.
         return toy_job.job(model=lambda: nn.ParameterList([torch.zeros(4)]), schedule=lambda p: (1 - p) ** 3, **fields)
 

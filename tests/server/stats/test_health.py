@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import toy_job
@@ -60,8 +61,10 @@ class WithIdleParts(nn.Module):
     ("mode", "fields"),
     [("sync", {}), ("async", {"optimizer": "sgd"}), ("local", {}), ("local", {"model": WithIdleParts})],
 )
-def test_a_healthy_run_is_quiet(mode, fields):
-    summary = train(toy_job.job(**fields), mode=mode, report_every="50ms", staleness=2 if mode == "async" else None)
+def test_a_healthy_run_is_quiet(mode, fields, request):
+    if mode == "async":  # a staleness that drifts with the machine's load does make the loss rise
+        request.getfixturevalue("even_pace")
+    summary = train(toy_job.job(**fields), mode=mode, report_every="50ms")
     assert faults(summary) == {}
     assert summary["verdict"]["kind"] == "improving"
     assert summary["trend"]["kind"] != "rising"
