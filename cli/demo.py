@@ -15,7 +15,7 @@ _PROMPT = "def "
 def register(commands: Any) -> None:
     purpose = "train a small language model for half a minute on a server and two workers"
     parser = add_command(commands, "demo", purpose, _demo)
-    add_settings(parser, "run", only=("workers", "max_time", "out", "device", "log"))
+    add_settings(parser, "run", only=("workers", "max_time", "link", "out", "device", "log"))
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -55,7 +55,10 @@ class Dialer(Link):
         if self._dealer is not None and self._dealer in ready and self._peer is not None:
             self._read(self._dealer)
         if self._monitor is not None and self._monitor in ready:
-            self._on_socket_event(recv_monitor_message(self._monitor)["event"], now)
+            event = recv_monitor_message(self._monitor)
+            if event["event"] == zmq.EVENT_CONNECTED:
+                self._backlog.watch(int(event["value"]))
+            self._on_socket_event(event["event"], now)
         if self._peer is None and now >= self._due:
             self._dial(now) if self._dealer is None else self._time_out()
 
@@ -65,7 +68,8 @@ class Dialer(Link):
         self._hang_up()
 
     def _read(self, dealer: zmq.Socket[bytes]) -> None:
-        for _, _, data in waiting_frames(dealer):
+        for _, origin, data in waiting_frames(dealer):
+            self._backlog.note_message(int(origin.get(zmq.SRCFD)))
             if self._peer is None:
                 return
             if data[:2] == MAGIC and len(data) >= HEADER.size and read_header(data)[0] != limits.PROTOCOL_VERSION:

@@ -6,12 +6,13 @@ import contextlib
 import socket
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from gradwire.protocol import limits
+from gradwire.protocol.backlog import borrowed
 
 _FAREWELL_SECONDS = 60.0  # for the end of a closed session to cross a slow link
 _SWEEP_SECONDS = 0.5
@@ -39,7 +40,8 @@ def raise_file_limit() -> int:
 class Doorway:
     """Follows a listening socket's connections by their descriptors, and cuts those that linger or crowd it."""
 
-    def __init__(self, router: zmq.Socket[bytes]) -> None:
+    def __init__(self, router: zmq.Socket[bytes], on_accepted: Callable[[int], None]) -> None:
+        self._on_accepted = on_accepted
         files = raise_file_limit()
         # That leaves a quarter for the run itself, and for what is accepted between two looks.
         self.max_sessions = min(limits.MAX_CONNECTIONS, files * 5 // 8)
@@ -81,6 +83,7 @@ class Doorway:
                 self._peer_on.pop(descriptor, None)
                 if event["event"] == zmq.EVENT_ACCEPTED:
                     self._wait(descriptor, now + limits.HANDSHAKE_SECONDS)
+                    self._on_accepted(descriptor)
         if len(self._waiting) > self._max_waiting:
             self._thin_out()
 
@@ -103,10 +106,7 @@ class Doorway:
 
     @contextlib.contextmanager
     def _borrowed(self, descriptor: int) -> Iterator[socket.socket]:
-        connection = socket.socket(fileno=descriptor)
-        try:
+        with borrowed(descriptor) as connection:
             if connection.getsockname()[1:2] != (self.port,):
                 raise OSError("ZeroMQ has closed it, and the number now means something else")
             yield connection
-        finally:
-            connection.detach()

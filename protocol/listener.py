@@ -16,7 +16,7 @@ from gradwire.core.settings.address import Address
 from gradwire.protocol import limits, messages
 from gradwire.protocol.doorway import Doorway
 from gradwire.protocol.link import Closed, Link, waiting_frames
-from gradwire.protocol.stream import Frame, frame, read_header
+from gradwire.protocol.stream import MAX_FRAME_BYTES, Frame, frame, read_header
 from gradwire.protocol.tokens import ServerKeys
 
 
@@ -41,7 +41,7 @@ class Listener(Link):
         self._router.setsockopt(zmq.BACKLOG, limits.MAX_WORKERS)
         self._router.setsockopt(zmq.IPV6, resolved.is_ipv6)
         self._poller.register(self._router, zmq.POLLIN)
-        self._doorway = Doorway(self._router)
+        self._doorway = Doorway(self._router, lambda descriptor: self._backlog.watch(descriptor, MAX_FRAME_BYTES))
         self._poller.register(self._doorway.events, zmq.POLLIN)
         self._gate = self._require(keys) if keys else None
         try:

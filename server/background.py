@@ -18,6 +18,7 @@ from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.events import Checkpointed, Event, Validated
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.layout import move_model
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.model.tree import map_tensors
 from gradwire.core.records import Criterion
 from gradwire.core.text import suggestion
@@ -155,7 +156,7 @@ class BackgroundWork:
     def _export(self) -> None:
         prepared = self._prepared
         assert prepared.job.export
-        with user_code("the job's export()", GradwireError):
+        with user_code("the job's export()", GradwireError), on_gpu(prepared.device):
             if self._settings.export_best and (best := prepared.safekeeping.read_best()):
                 entries = [entry for entry in (*self._layout.trained, *self._layout.buffers) if entry.name in best]
                 self._layout.assign(entries, [best[entry.name] for entry in entries])

@@ -26,7 +26,7 @@ from gradwire.core.job.stepper import Stepper
 from gradwire.core.model.devices import pick_device
 from gradwire.core.model.layout import Entry, Layout, first_difference, move_model, stand_in
 from gradwire.core.model.modes import enter_training_mode
-from gradwire.core.model.transfer import CPU
+from gradwire.core.model.transfer import CPU, on_gpu
 from gradwire.core.settings.config import overlay
 from gradwire.core.settings.declared import DECLARED, Settings, read_settings
 from gradwire.protocol.batches import check_batch_size
@@ -166,8 +166,12 @@ class Preparation:
         return Offer(manifest.id, *job, *model, *of_scripts, self._modules, self.earlier_blocks)
 
     def _prepare(self, job: Job) -> None:
+        self.device = pick_device(self.settings.device)
+        with on_gpu(self.device):
+            self._build(job)
+
+    def _build(self, job: Job) -> None:
         settings, self.job = self.settings, job
-        self.device = pick_device(settings.device)
         with self.source.reads.recording():
             self.model = build_model(job, settings.seed)
         self.layout = as_built = Layout(self.model)

@@ -16,6 +16,7 @@ from torch import Tensor
 from gradwire.core.job.datasets import seeded
 from gradwire.core.job.loss import prepare, score
 from gradwire.core.job.seeding import derive_seed, load_seed, seed_everything
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.model.tree import map_tensors
 from gradwire.server.model.auditing import Recomputed
 from gradwire.server.model.global_model import ModelValues
@@ -37,7 +38,7 @@ class Recomputer:
 
     def __call__(self, batches: Sequence[Batch], as_worker: bool) -> Recomputed:
         prepared, model = self._prepared, self._prepared.global_model
-        with _own_random_state(prepared.device):
+        with on_gpu(prepared.device), _own_random_state(prepared.device):
             copy = self._copy = self._copy or self._build()
             copy.load(ModelValues(model.view, model.buffers, model.extra, model.knobs))
             parameters, figures = copy.layout.tensors(copy.layout.trained), list[tuple[float, float]]()

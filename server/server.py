@@ -18,7 +18,7 @@ import torch
 
 from gradwire.core import events
 from gradwire.core.errors import GradwireError, PeerError
-from gradwire.core.files import write_json
+from gradwire.core.files import remove, write_json
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.records import EventDict, Memory, Snapshot
 from gradwire.core.settings.address import Address
@@ -188,7 +188,7 @@ class Server:
         try:
             self._prepared.safekeeping.begin()
             folder.save_manifest()
-            (folder.path / "summary.json").unlink(missing_ok=True)  # it told of the last attempt
+            remove(folder.path / "summary.json")  # it told of the last attempt
         except OSError as error:
             raise GradwireError(f"cannot write in the run folder {folder.path}: {error}") from None
 

@@ -24,6 +24,7 @@ from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.devices import pick_device
 from gradwire.core.model.layout import Layout, move_model
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.model.weights import Weights
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.serving import serve
@@ -52,7 +53,7 @@ Row = dict[str, Any]
 
 
 def measure_codecs(source: JobSource, settings: Settings) -> list[Row]:
-    with cpu_threads(settings.threads or 1):
+    with cpu_threads(settings.threads or 1), on_gpu(pick_device(settings.device)):
         vectors, shapes = _real_vectors(source, settings)
         return [
             {"input": name, **_measure(spec, vector, shapes)} for name, vector in vectors.items() for spec in CODECS

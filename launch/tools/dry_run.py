@@ -22,6 +22,7 @@ from gradwire.core.job.source import JobSource
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.devices import pick_device
 from gradwire.core.model.layout import Layout, first_difference, move_model
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.plan import Plan
 from gradwire.core.settings import values
 from gradwire.core.settings.declared import Settings
@@ -52,7 +53,8 @@ def dry_run(source: JobSource, chosen: Mapping[str, Any]) -> Iterator[Line]:
     """Findings come as they are made, so that a mistake shows how far the job got. It raises UsageError."""
     given = {**chosen, "val_batches": 1, "threads": chosen.get("threads") or torch.get_num_threads()}
     check_settings(Settings(**given))
-    with cpu_threads(given["threads"]), tempfile.TemporaryDirectory() as scratch:
+    device = pick_device(Settings(**given).device)
+    with on_gpu(device), cpu_threads(given["threads"]), tempfile.TemporaryDirectory() as scratch:
         try:
             yield from _DryRun(Preparation(source, given, RunFolder(scratch, source.name, resume=False))).lines()
         except GradwireError as error:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.job.user_code import user_code
+from gradwire.core.model.transfer import on_gpu
 from gradwire.core.plan import Plan
 from gradwire.protocol.limits import INBOX_BYTES
 from gradwire.server.model import requests
@@ -89,6 +90,7 @@ class ModelThread:
 
     def __init__(self, model: GlobalModel, post: Callable[[object], None], guard: Guard | None = None) -> None:
         self._arithmetic, self._post = Arithmetic(model, guard), post
+        self._device = model.true.device
         self._thread = ThreadPoolExecutor(1, "gradwire-model")
         self._room = threading.Condition()
         self._waiting_bytes = 0
@@ -111,8 +113,9 @@ class ModelThread:
 
     def _run(self, task: Callable[[], object], size: int) -> None:
         try:
-            if not self._has_failed and (result := task()) is not None:
-                self._post(result)
+            with on_gpu(self._device):
+                if not self._has_failed and (result := task()) is not None:
+                    self._post(result)
         except Exception as error:
             self._has_failed = True
             self._post(error)

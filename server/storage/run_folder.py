@@ -11,7 +11,7 @@ import filelock
 import msgspec
 
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.core.files import PARTIAL_SUFFIX, folder_bytes, write_json
+from gradwire.core.files import PARTIAL_SUFFIX, folder_bytes, remove_if_free, write_json
 from gradwire.core.job.datasets import Fingerprint
 from gradwire.core.model.layout import Entry
 from gradwire.core.records import Validation
@@ -91,7 +91,7 @@ class RunFolder:
                     raise GradwireError(f"another server has just used {self.path}")
             for pattern in (f"*{PARTIAL_SUFFIX}", f"checkpoints/*{PARTIAL_SUFFIX}", "checkpoints/.tmp*"):
                 for leftover in self.path.glob(pattern):
-                    leftover.unlink()
+                    remove_if_free(leftover)
         except OSError as error:
             raise UsageError(f"cannot use the run folder {self.path}: {error}") from None
 

@@ -20,12 +20,13 @@ from typing import Any
 import platformdirs
 
 from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.files import patiently, remove_if_free
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.tensors import digest
 from gradwire.core.model.tree import flatten
 from gradwire.core.records import Validation
 from gradwire.core.settings.declared import Settings
-from gradwire.server.storage.checkpoints import FROZEN_FILE, checkpoint_name, newest_first, prune, read_newest
+from gradwire.server.storage.checkpoints import FROZEN_FILE, newest_first, prune, read_newest, store
 from gradwire.server.storage.run_folder import RunFolder, read_summary
 from gradwire.server.storage.state_file import DamagedError, write_state
 from gradwire.server.storage.stored_weights import file_digest, read_tensors, save_model, stored_base
@@ -102,7 +103,8 @@ class Safekeeping:
         """Once the folder is this server's."""
         if self._is_model_ahead:
             names = (self._folder.path / f"model-kept-{number}.pt" for number in itertools.count(1))
-            kept = (self._folder.path / "model.pt").rename(next(name for name in names if not name.exists()))
+            model, kept = self._folder.path / "model.pt", next(name for name in names if not name.exists())
+            patiently(lambda: model.rename(kept), model)
             log.warning(
                 "model.pt is not from the checkpoint that this run resumes, and may be newer; it is now %s", kept
             )
@@ -119,8 +121,8 @@ class Safekeeping:
         if base:
             write_state(self._checkpoints / FROZEN_FILE, base)
         self._is_base_stored = True
-        path = self._checkpoints / checkpoint_name(rounds, is_milestone)
-        write_state(path, {**state, "model_digest": self._model_digest, "is_last": self.model_path is not None})
+        marks = {"model_digest": self._model_digest, "is_last": self.model_path is not None}
+        path = store(self._checkpoints, state | marks, rounds, is_milestone)
         prune(self._checkpoints, rounds, self._settings.keep_checkpoints)
         return path
 
@@ -163,7 +165,7 @@ class Safekeeping:
     def drop_second_base(self, layout: Layout) -> None:
         """After the last checkpoint. model.pt then holds the frozen weights for it."""
         if has_large_base(layout) and self._folder.manifest and layout.entries == self._folder.manifest.layout:
-            (self._checkpoints / FROZEN_FILE).unlink(missing_ok=True)
+            remove_if_free(self._checkpoints / FROZEN_FILE)
 
     def _try_at_home(self, state: Mapping[str, Any], rounds: int) -> OSError | None:
         if (error := self._try(state, self._folder.path / "model.pt")) is None or error.errno not in _FULL:

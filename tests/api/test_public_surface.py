@@ -26,7 +26,7 @@ FLAGS = {
     "run": f"{SHARED} {SERVER} {OF_JOBS} {WORKER} --address --link --on --worker-cpus --worker-gpus --workers",
     "launch": " ".join({*f"{SHARED} {SERVER} --link --workers".split()} - {*NOT_FOR_SCRIPTS.split()}),
     "control": "",
-    "demo": "--device --log --max-time --out --workers",
+    "demo": "--device --link --log --max-time --out --workers",
     "check": """--arg --config --device --down --init-from --link --local-steps --log --micro-batch --mode --precision
         --threads --up --ship --no-ship""",
     "status": "--json --server --timeout --token",

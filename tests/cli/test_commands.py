@@ -30,13 +30,13 @@ def test_a_server_and_workers_in_any_order(shell):
 
 
 def test_the_demo_learns_saves_bytes_and_leaves_no_process(shell):
-    demo = shell.start("demo", "--max-time", "6s")
+    demo = shell.start("demo", "--max-time", "6s", "--link", "10mbit")  # on loopback, `auto` rightly stays dense
     demo.wait_for("worker-2 joined")
     workers = demo.children()
     output = demo.finish()
     summary = read_summary("runs/text-1")
     assert summary["validation"]["loss"] < summary["first_validation"]["loss"] - 1
-    assert summary["compression"]["ratio"] > 3  # int8 at the least
+    assert summary["compression"]["ratio"] > 10
     assert "The model continues 'def '" in output
     assert len(workers) == 2
     assert all(map(is_gone, workers))

@@ -487,10 +487,10 @@ def test_a_list_that_could_be_samples_or_fields_is_not_cut_wrongly():
 
 
 @both_ways
-def test_soft_labels_get_cross_entropy(way):
+def test_soft_labels_train_with_the_jobs_cross_entropy(way):
     soft = TensorDataset(POINTS.tensors[0], 0.8 * functional.one_hot(POINTS.tensors[1]) + 0.05)
     job = make_job(train=lambda: soft)
-    train(dataclasses.replace(job, loss=None), 1, out="run", **WAYS[way])
+    train(job, 1, out="run", **WAYS[way])
     assert_same_weights(read_model("run"), plain(job).state_dict(), tolerance=1e-4)
 
 
