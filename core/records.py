@@ -14,6 +14,7 @@ EventDict = dict[str, Any]  # one line of metrics.jsonl; "event" names its kind
 Points = list[tuple[float, float]]  # (samples trained on, value)
 
 MAX_METRICS = 256
+EARLIER_WORKERS = "(earlier workers)"  # the name for those that are no longer told apart
 _LARGEST = 1e38  # so that squares and sums stay finite
 _BETTER_WHEN_LOWER = ("loss", "err", "perplexity", "ppl", "mse", "mae", "wer", "cer")
 

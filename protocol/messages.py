@@ -123,6 +123,7 @@ class Bookmark(msgspec.Struct, array_like=True, frozen=True):
     seconds: Amount
     loops: Count
     unfinished: list[Count]  # the indices of loops on private data
+    lost_steps: Count
 
     @property
     def done(self) -> int:
@@ -213,7 +214,7 @@ class Update(Message, frozen=True):
     included: Count = 0  # the receiver's pushes of this fragment are in, up to this id
     fragment: Count | None = None  # None for the whole model
     is_echo: bool = False  # the payload is that of the included push
-    is_edit: bool = False  # the payload is a script's edit, and no change to be added
+    edit_step: Count | None = None  # if the payload is a script's edit: the steps that its loop had taken
     bookmark: Bookmark | None = None
 
 
@@ -250,14 +251,14 @@ class Edit(Message, frozen=True):
 
     lane = Lane.MODEL
     id: Count
-    base: Count
+    base: Count  # the model held the other loops' edits up to this version
     payload_bytes: Count
     buffers: list[Count]
     direction: Annotated[list[Finite], Meta(max_length=SKETCH_WIDTH)]  # a sketch of the change, of length 1
     digest: Text  # of the edited tensors' new values
     is_relative: bool  # it scales or shifts, so twice is not the same as once
-    is_first: bool  # it came before the loop's first step
-    is_final: bool  # or after its last
+    steps: Count  # that the loop had taken
+    is_final: bool  # it came after the last
 
 
 class Finished(Message, frozen=True):

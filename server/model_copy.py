@@ -9,7 +9,7 @@ from gradwire.core.job.building import build_another
 from gradwire.core.job.definition import Job
 from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.frozen import touched_by_modes
-from gradwire.core.model.layout import Layout, first_difference
+from gradwire.core.model.layout import Layout, first_difference, move_model
 from gradwire.core.model.modes import enter_training_mode
 from gradwire.core.model.transfer import on_gpu
 from gradwire.server.model.global_model import ModelValues
@@ -39,7 +39,7 @@ class ModelCopy:
         for own, original in pairs:
             own.data = original.data.clone() if id(own) in private else original.data
             self._private += [(own, original.data)] if id(own) in private else []
-        self.model.to(self.device)
+        move_model(self.model, self.device)
 
     def load(self, values: ModelValues) -> None:
         """In training mode, since layers that merge an adapter on eval() must do so with the new weights."""

@@ -43,6 +43,10 @@ def describe_edit(name: str, before: Tensor, after: Tensor, rounding: float) -> 
     return TensorEdit(name, marks, bytes(raw_bytes(after[changed])))
 
 
+def zeroing(name: str, marked: Tensor) -> TensorEdit:
+    return TensorEdit(name, np.packbits(marked.numpy()).tobytes())
+
+
 def _line_through(before: Tensor, after: Tensor) -> tuple[float, float]:
     spread = before - before.mean()
     if len(before) < 3 or not spread.any() or (after == after[0]).all():
@@ -66,12 +70,12 @@ class DecodedEdit:
         places = {entry.name: index for index, entry in enumerate(layout.trained)}
         if not places.keys() >= {edit.name for edit in edits}:
             raise PeerError("an edit names a tensor that the model does not train")
-        self._by_index = {places[each.name]: _opened(each, layout.trained[places[each.name]].size) for each in edits}
-        self.indices = list(self._by_index)
+        self._edits = [(places[each.name], *_opened(each, layout.trained[places[each.name]].size)) for each in edits]
+        self.indices = sorted({places[each.name] for each in edits})
 
     def apply(self, pieces: Sequence[Tensor]) -> None:
         """To the trained tensors in fp32. A product and then a sum round alike on every device."""
-        for index, (marked, values, slope, offset) in self._by_index.items():
+        for index, marked, values, slope, offset in self._edits:
             weights = pieces[index].view(-1)
             where = slice(None) if marked is None else marked.to(weights.device)
             if values is not None:

@@ -11,7 +11,7 @@ def make_bookmark(state: dict[str, Any], loops: int) -> Bookmark:
     ledger = state["ledger"]
     done = (ledger["done_below"], ledger["done"], tuple(ledger["restart_point"]))
     amounts = (ledger["samples"], ledger["epochs_done"], ledger["unleased"], state["elapsed"])
-    return Bookmark(*done, *amounts, loops, [index for index, _ in state.get("unfinished", [])])
+    return Bookmark(*done, *amounts, loops, [index for index, _ in state["unfinished"]], state["lost_steps"])
 
 
 def moved_to(state: dict[str, Any], version: int, bookmark: Bookmark) -> dict[str, Any]:
@@ -23,7 +23,8 @@ def moved_to(state: dict[str, Any], version: int, bookmark: Bookmark) -> dict[st
         "epochs_done": bookmark.epochs,
         "unleased": bookmark.unleased,
     }
-    names = dict(state.get("unfinished", []))
+    names = dict(state["unfinished"])
     unfinished = [(index, names.get(index, f"the script with index {index}")) for index in bookmark.unfinished]
     times = dict.fromkeys(("elapsed", "train_seconds"), bookmark.seconds)
-    return state | times | {"rounds": version, "ledger": state["ledger"] | ledger, "unfinished": unfinished}
+    sites = {"unfinished": unfinished, "lost_steps": bookmark.lost_steps}
+    return state | times | sites | {"rounds": version, "ledger": state["ledger"] | ledger}

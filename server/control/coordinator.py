@@ -70,9 +70,9 @@ class Coordinator:
         self.lifecycle = lifecycle = Lifecycle()
         self.workers, self.ledger, self.outbox = workers, ledger, outbox = Workers(), Ledger(), Outbox()
         self.train_seconds = self._now = self._ticked_at = 0.0
-        self._sites, self._edits = Sites(ledger, outbox), Edits(outbox)
+        self._sites, self._edits = Sites(ledger, outbox), Edits(workers, ledger, outbox)
         if state:
-            self._sites.unfinished = dict(state.get("unfinished", []))
+            self._sites.load_state_dict(state)
             self.train_seconds = state["train_seconds"]
             progress.load_state_dict(state, settings.max_time)
             ledger.load_state_dict(state["ledger"])
@@ -131,7 +131,7 @@ class Coordinator:
     def state_dict(self) -> dict[str, Any]:
         """It matches the global model as of its last answer, since a push counts only when its round has closed."""
         times = {"train_seconds": self.train_seconds, **self.progress.state_dict(self._settings.max_time)}
-        sites = {"unfinished": list(self._sites.unfinished.items())} if self._sites.unfinished else {}
+        sites = self._sites.state_dict({w.id for w in self.workers.all}) if self._identity.is_for_scripts else {}
         return {"rounds": self.rounds.applied, **times, "ledger": self.ledger.state_dict(), **sites}
 
     def is_behind(self, version: int | None, done: int) -> bool:
@@ -199,7 +199,7 @@ class Coordinator:
                 self._scripts.want(worker.script, message.epochs)
                 self._leaser.wake(worker)
             case messages.Edit() if worker.script:
-                self._edits.take(worker, message, body)
+                self._edits.take(worker, message, body, self.plan.local_steps)
             case messages.Finished() if worker.script:
                 self._scripts.finish(worker.script)
                 self._sites.note_finished(worker.script)
@@ -302,15 +302,16 @@ class Coordinator:
         are_finished = self._scripts.are_all_finished and not self._sites.may_return(self._settings.timeout, now)
         if has_all or self.progress.is_out_of_time or (self.lifecycle.has_started and are_finished):
             self.stop("completed")
-        if self._edits.advance():
+        is_flushed = self.lifecycle.phase in (Phase.SWITCHING, Phase.ENDING) and self._is_flushed()
+        if self._edits.advance(is_flushed):
             self._membership.catch_all_up(now)
         match self.lifecycle.phase:
             case Phase.TRAINING:
                 for worker in self._leaser.fill(self.plan, self._pushes.until, now):
                     self.rounds.excuse(worker)
-            case Phase.SWITCHING if self._is_flushed():
+            case Phase.SWITCHING if is_flushed:
                 self._train(self.steering.proposed)
-            case Phase.ENDING if self._is_flushed():
+            case Phase.ENDING if is_flushed and self._edits.is_idle:
                 self._end()
         self._pushes.close_due_rounds(now)
 
@@ -424,7 +425,7 @@ class Coordinator:
         for worker in list(self.lifecycle.awaited):
             if self._now - worker.timing.active_at > pacing.patience_in_flush(worker, self.workers):
                 self._membership.stall(worker)
-        return not self.lifecycle.awaited and self.rounds.hurry(self._now) and self._edits.is_idle
+        return not self.lifecycle.awaited and self.rounds.hurry(self._now)
 
     # Time
 

@@ -56,7 +56,7 @@ class Downlink:
                 return
             entry = self._log.after(worker.cursor.version)
             sent, included = entry.publication, entry.included.get(worker.peer, 0)
-            place = (included, sent.fragment, sent.is_echo and bool(included), sent.is_edit, entry.bookmark)
+            place = (included, sent.fragment, sent.is_echo and bool(included), sent.edit_step, entry.bookmark)
             update = Update(entry.base, entry.version, sent.checksum, len(sent.payload), sent.buffers, *place)
             self._outbox.send(worker.peer, update, (sent.payload, sent.buffer_bytes))
             worker.cursor.version = entry.version

@@ -8,12 +8,22 @@ from dataclasses import dataclass, field
 
 from gradwire.protocol.messages import Edit
 from gradwire.server.control.actions import Outbox
-from gradwire.server.control.workers import WorkerState
+from gradwire.server.control.workers import Workers, WorkerState
+from gradwire.server.data.ledger import Ledger
 from gradwire.server.model.requests import ApplyEdit
 
 _REMEMBERED = 256
+_ROUNDS_TO_WAIT = 8  # for the others to finish too; if they go on for longer, they do so from the edited weights
 _ALIKE = 0.5  # a cosine; that of two unrelated changes is within about 0.2 of zero
 _THE_SAME = 0.99
+
+
+@dataclass(eq=False)
+class _Waiting:
+    worker: WorkerState
+    edit: Edit
+    body: memoryview
+    due: int  # in batches of the run
 
 
 @dataclass
@@ -25,8 +35,10 @@ class _Applied:
 
 @dataclass
 class Edits:
+    _workers: Workers
+    _ledger: Ledger
     _outbox: Outbox
-    _waiting: deque[tuple[WorkerState, Edit, memoryview]] = field(default_factory=deque)
+    _waiting: list[_Waiting] = field(default_factory=list)
     _applying: tuple[WorkerState, Edit] | None = None
     _applied: deque[_Applied] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
 
@@ -34,21 +46,25 @@ class Edits:
     def is_idle(self) -> bool:
         return not self._waiting and not self._applying
 
-    def take(self, worker: WorkerState, edit: Edit, body: memoryview) -> None:
+    def take(self, worker: WorkerState, edit: Edit, body: memoryview, local_steps: int) -> None:
         """A loop waits for the outcome of each, so a second can only be a mistake."""
-        if all(other is not worker for other, _, _ in self._waiting):
-            self._waiting.append((worker, edit, body))
+        patience = _ROUNDS_TO_WAIT * (local_steps + 1) * len(self._workers.present) if edit.is_final else 0
+        if all(each.worker is not worker for each in self._waiting):
+            self._waiting.append(_Waiting(worker, edit, body, self._ledger.done + patience if patience else 0))
 
-    def advance(self) -> bool:
-        """Whether one was settled. Each comes after the steps that its loop took before it."""
+    def advance(self, is_flushed: bool) -> bool:
+        """Whether one was settled. Each comes after its loop's steps, and a final one after the others' last too."""
         has_settled = False
-        while self._waiting and not self._applying and not self._waiting[0][0].pushes.unsettled:
-            worker, edit, body = self._waiting.popleft()
+        for each in list(self._waiting):
+            worker, edit, body = each.worker, each.edit, each.body
+            if self._applying or worker.pushes.unsettled or not (is_flushed or self._ledger.done >= each.due):
+                continue
+            self._waiting.remove(each)
             if worker.pushes.is_disowned or self._is_counted(worker, edit):
                 has_settled = _settle(worker, edit)
             else:
                 self._applying = worker, edit
-                self._outbox.add(ApplyEdit(body, edit.payload_bytes, edit.buffers))
+                self._outbox.add(ApplyEdit(body, edit))
         return has_settled
 
     def on_answered(self, version: int | None) -> WorkerState:
@@ -68,7 +84,7 @@ class Edits:
                 earlier.made_by[worker.id] = edit.id
                 return True
         # Before its first step a loop only sets itself up, and the run is past that.
-        return edit.is_first and worker.script is not None and worker.script.site.came_late
+        return not edit.steps and worker.script is not None and worker.script.site.came_late
 
 
 def _repeats(edit: Edit, earlier: _Applied) -> bool:
@@ -77,7 +93,7 @@ def _repeats(edit: Edit, earlier: _Applied) -> bool:
         edit.is_final and not edit.is_relative
     ):  # it must undo the steps before it, unless it would only add itself twice
         return likeness > _THE_SAME and edit.base >= earlier.version
-    return likeness > _ALIKE or edit.digest == earlier.edit.digest or (edit.is_first and earlier.edit.is_first)
+    return likeness > _ALIKE or edit.digest == earlier.edit.digest or edit.steps == earlier.edit.steps == 0
 
 
 def _settle(worker: WorkerState, edit: Edit) -> bool:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import Any
 
 from gradwire.core import events
-from gradwire.core.records import Finding
+from gradwire.core.records import EARLIER_WORKERS, Finding
 from gradwire.protocol.messages import Computed, ScriptState
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.workers import Script, Site, WorkerState
@@ -21,6 +24,7 @@ class Sites:
     _ledger: Ledger
     _outbox: Outbox
     unfinished: dict[int, str] = field(default_factory=dict)  # names by index; a new script may take over an index
+    _lost_earlier: int = 0  # steps, by loops that had left before the server was killed
     _by_id: dict[str, Site] = field(default_factory=dict)
     _broke_at: float = -math.inf
     _first_end: tuple[str, int] | None = None  # who, and the run's steps by then
@@ -55,11 +59,26 @@ class Sites:
     def may_return(self, timeout: float, now: float) -> bool:
         return bool(self.unfinished) and now - self._broke_at < min(timeout, _RETURN_SECONDS)
 
+    def _lost_so_far(self, connected: Container[str]) -> int:
+        """Steps that the summary does not have yet. `connected` holds worker ids."""
+        gone = (site for worker_id, site in self._by_id.items() if worker_id not in connected)
+        return self._lost_earlier + sum(max(0, site.steps - site.merged) for site in gone)
+
     def tell_of_lost_steps(self) -> None:
-        for site in (site for site in self._by_id.values() if site.steps > site.merged):
-            self._outbox.add(events.StepsLost(site.name, site.steps - site.merged))
-            text = f"{site.steps - site.merged} of the {site.steps} steps of {site.name} never reached the model."
-            self._outbox.add(events.Notice(Finding("lost_steps", text, site.name)))
+        """Only at the end, since until then a loop may come back with them."""
+        lost = Counter({EARLIER_WORKERS: self._lost_earlier})
+        for site in self._by_id.values():
+            lost[site.name], site.merged = lost[site.name] + max(0, site.steps - site.merged), site.steps
+        self._lost_earlier = 0
+        for name, steps in (+lost).items():
+            self._outbox.add(events.StepsLost(name, steps))
+            self._outbox.add(events.Notice(Finding("lost_steps", f"The model lacks {steps} step(s) of {name}.", name)))
+
+    def state_dict(self, connected: Container[str]) -> dict[str, Any]:
+        return {"unfinished": list(self.unfinished.items()), "lost_steps": self._lost_so_far(connected)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.unfinished, self._lost_earlier = dict(state.get("unfinished", [])), state.get("lost_steps", 0)
 
     def tell_of_gaps(self, connected: set[int]) -> bool:
         """Whether the model lacks a site's data."""

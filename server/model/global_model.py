@@ -141,15 +141,15 @@ class GlobalModel:
 
     def apply_edit(self, request: ApplyEdit) -> Publication:
         """To the true weights and the view alike. Raises PeerError before it changes anything."""
-        payload, layout = request.body[: request.payload_bytes], self.layout
+        payload, layout = request.body[: request.edit.payload_bytes], self.layout
         edit = DecodedEdit(payload, layout)
-        buffers = layout.read_buffers(request.buffers, request.body[request.payload_bytes :])
+        buffers = layout.read_buffers(request.edit.buffers, request.body[request.edit.payload_bytes :])
         if not all(value.float().isfinite().all() for value in buffers.values() if value.is_floating_point()):
             raise PeerError("its buffers are not finite")
         self.buffers = [buffers.get(index, buffer) for index, buffer in enumerate(self.buffers)]
         for vector in (self.true, self.view):
             edit.apply(layout.split(vector))
-        return replace(self._publication(self.fragments.whole, bytes(payload)), is_edit=True)
+        return replace(self._publication(self.fragments.whole, bytes(payload)), edit_step=request.edit.steps)
 
     def take_view(self, body: memoryview) -> None:
         """A script's, in place of weights that are older. Raises PeerError before it changes anything."""

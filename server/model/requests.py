@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gradwire.core.model.tensors import Buffer
 from gradwire.core.plan import Plan
-from gradwire.protocol.messages import Push
+from gradwire.protocol.messages import Edit, Push
 
 MAJORITY = 3  # the fewest workers among whom one can be outvoted
 
@@ -29,7 +29,7 @@ class Publication:
     buffer_bytes: bytes
     checksum: int
     is_echo: bool = False  # the payload is that of the round's only push
-    is_edit: bool = False
+    edit_step: int | None = None  # if the payload is a script's edit
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,7 @@ class Publish:
 @dataclass(frozen=True)
 class ApplyEdit:
     body: memoryview
-    payload_bytes: int
-    buffers: list[int]
+    edit: Edit
 
 
 @dataclass(frozen=True)

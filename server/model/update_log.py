@@ -59,7 +59,7 @@ class UpdateLog:
         entry = LoggedUpdate(self.version, self.checksum, version, publication, included, bookmark, self._bytes)
         self._by_base[entry.base] = entry
         self.version, self.checksum = version, publication.checksum
-        if publication.is_edit:
+        if publication.edit_step is not None:
             self._edits.append((entry.base, entry.size))
         else:
             if publication.fragment is None:

@@ -12,6 +12,7 @@ import msgspec
 
 from gradwire.core import events
 from gradwire.core.records import (
+    EARLIER_WORKERS,
     MAX_METRICS,
     Criterion,
     Epoch,
@@ -31,7 +32,6 @@ from gradwire.server.stats.health import Evidence, Health
 from gradwire.server.stats.verdict import verdict
 
 MAX_DEPARTED = 256
-EARLIER_WORKERS = "(earlier workers)"
 MAX_EPOCHS = 100
 _MAX_CURVES = 64
 _ASSESSMENT_SECONDS = 0.5

@@ -95,7 +95,7 @@ def make_trainer(transformers, *callbacks, **arguments):
         seen.extend(int(text["input_ids"][0]) for text in texts)
         return transformers.default_data_collator(texts)
 
-    trainer = transformers.Trainer(model, arguments, collate, TEXTS, callbacks=list(callbacks))
+    trainer = transformers.Trainer(model, arguments, collate, TEXTS, TEXTS[:8], callbacks=list(callbacks))
     trainer.seen = seen
     return trainer
 
@@ -154,6 +154,37 @@ def test_a_trainer_resumes_into_a_new_run(transformers):
     assert_same_weights(read_model(cluster.folder), plain.model.state_dict(), tolerance=1e-4)
 
 
+def test_trainers_that_load_their_best_checkpoints_end_on_one_of_them(transformers):
+    def make():
+        each_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 3}
+        worst_first = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+        return make_trainer(transformers, gradwire.TrainerCallback(**where(cluster)), **each_epoch, **worst_first)
+
+    with Cluster(None, min_workers=2) as cluster:
+        trainers = [make(), make()]
+        for each in [in_thread(trainer.train) for trainer in trainers]:
+            each.result(PATIENCE)
+        assert cluster.finish()["status"] == "completed"
+    final = read_model(cluster.folder)
+    bests = [load_file(f"{trainer.state.best_model_checkpoint}/model.safetensors") for trainer in trainers]
+    assert all(trainer.state.best_model_checkpoint.endswith("checkpoint-11") for trainer in trainers)
+    assert any(all(torch.equal(final[name], value) for name, value in best.items()) for best in bests)
+    for trainer in trainers:
+        assert_same_weights(trainer.model.state_dict(), final, tolerance=0)
+
+
+@pytest.mark.parametrize("named", [True, "out/checkpoint-20"])
+def test_each_trainer_resumes_from_its_own_checkpoint(transformers, named):
+    for folder, steps in (("out", 20), ("out/copy-1", 15)):
+        make_trainer(transformers, output_dir=folder, max_steps=steps).train()
+    with Cluster(None, min_workers=2) as cluster:
+        trainers = [make_trainer(transformers, gradwire.TrainerCallback(**where(cluster))) for _ in range(2)]
+        for each in [in_thread(trainer.train, resume_from_checkpoint=named) for trainer in trainers]:
+            each.result(PATIENCE)
+        assert sorted(worker["batches"] for worker in cluster.finish()["workers"].values()) == [22 - 20, 22 - 15]
+    assert Path("out/checkpoint-22").exists() and Path("out/copy-1/checkpoint-22").exists()
+
+
 def test_a_trainer_with_a_scaler_counts_each_step_once(transformers):
     with Cluster(None, **EXACT) as cluster:
         trainer = make_trainer(transformers, gradwire.TrainerCallback(**where(cluster)), save_strategy="no")
@@ -191,10 +222,6 @@ def test_a_trainer_stops_with_the_run(transformers):
 
 
 def test_what_a_trainer_cannot_share_is_refused_by_name(transformers):
-    trainer = make_trainer(transformers, gradwire.TrainerCallback(**NOWHERE))
-    trainer.args.load_best_model_at_end = True
-    with pytest.raises(UsageError, match="load_best_model_at_end"):
-        trainer.train()
     trainer = make_trainer(
         transformers,
         on(transformers, "on_train_begin", lambda _: setattr(trainer, "is_fsdp_enabled", True)),
@@ -311,6 +338,19 @@ def test_a_module_resumes_into_a_new_run(lightning):
         fit(lightning, resumed, gradwire.LightningCallback(**where(cluster)), resume="half.ckpt")
         assert cluster.finish()["batches"] == 11
     assert_same_weights(read_model(cluster.folder), plain.state_dict(), tolerance=1e-4)
+
+
+def test_each_module_resumes_from_its_own_checkpoint(lightning):
+    def resume():
+        callback = gradwire.LightningCallback(**where(cluster))
+        fit(lightning, make_module(lightning), callback, resume="out/last.ckpt", max_epochs=3)
+
+    for folder, epochs in (("out", 2), ("out/copy-1", 1)):
+        fit(lightning, make_module(lightning), max_epochs=epochs).save_checkpoint(f"{folder}/last.ckpt")
+    with Cluster(None, min_workers=2) as cluster:
+        for each in [in_thread(resume), in_thread(resume)]:
+            each.result(PATIENCE)
+        assert sorted(worker["batches"] for worker in cluster.finish()["workers"].values()) == [11, 22]
 
 
 def test_a_module_that_fails_holds_nobody_up(lightning):

@@ -14,20 +14,8 @@ from gradwire.core.errors import GradwireError, UsageError
 from gradwire.server.control.phase import Lifecycle
 from gradwire.server.model.global_model import GlobalModel
 from harness import PATIENCE, Cluster, in_thread, read_events, read_model, read_summary, wait_until
-from loops import EXACT, accuracy, mlp, where
+from loops import EXACT, accuracy, batches, findings, mlp, step, where
 from reference import assert_same_weights
-
-
-def step(model, optimizer, batch):
-    loss = functional.cross_entropy(model(batch[0].to(model[0].weight.dtype)), batch[1])
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return loss
-
-
-def batches(seed, count):
-    return zip(*(tensor.split(10) for tensor in toy_job.points(10 * count, seed).tensors), strict=True)
 
 
 def private_loop(settings, seed=0, steps=60, on_step=lambda number: None):
@@ -254,7 +242,7 @@ def test_jobs_and_scripts_do_not_mix():
 
 SCRIPT = """
 import sys, torch, gradwire
-from api.test_join import batches, mlp, step
+from loops import batches, mlp, step
 
 model = mlp()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -272,9 +260,7 @@ def test_launch_runs_copies_of_a_script_and_outlasts_one_that_fails(shell, tmp_p
     output = shell.start("launch", "train.py", "--workers", 3, "--out", "run", "--", "--fails", 1).finish()
     assert "worker-2: ValueError: a bad sample" in output
     assert (read_summary("run")["status"], read_summary("run")["batches"]) == ("stopped", 120)
-    assert [finding["worker"] for finding in read_summary("run")["findings"] if finding["kind"] == "lost_site"] == [
-        "worker-2"
-    ]
+    assert [each["worker"] for each in findings(read_summary("run"), "lost_site")] == ["worker-2"]
     assert read_events("run", "checkpoint")
     for index in (0, 2):
         assert_same_weights(read_model(".", f"own-{index}.pt"), read_model("run"), tolerance=0)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gradwire.core.model.edits import TensorEdit, describe_edit, encode_edit
+from gradwire.core.model.edits import TensorEdit, describe_edit, encode_edit, zeroing
 from gradwire.core.model.tensors import digest, raw_bytes
 from gradwire.protocol.messages import SKETCH_WIDTH, Edit
 from gradwire.worker.loop.mirror import Mirror
@@ -34,6 +35,10 @@ class _Series:
     step: int
     times: int = 0
     size: float = 0.0  # of the largest edit after the first, which may have had much to catch up on
+    zeroed: Tensor | None = None  # the weights that it has set to zero
+
+    def goes_on_at(self, step: int) -> bool:
+        return step - self.step <= _MOST_STEPS_APART
 
 
 class Edits:
@@ -43,15 +48,16 @@ class Edits:
 
     def find(self, mirror: Mirror, version: int, steps: int, is_final: bool = False) -> Proposal | None:
         """Afterwards the mirror holds what is no edit, and will overrule the rest with the run's outcome."""
-        edited = []
+        layout, edited = mirror.layout, list[int]()
         for index in mirror.changed():
-            if self._is_edit(mirror.layout.trained[index].name, *mirror.then_and_now(index), steps, is_final):
+            if self._is_edit(layout.trained[index].name, *mirror.then_and_now(index), steps):
                 edited.append(index)
             else:
                 mirror.take([index])
-        if not edited:
+        tensors = list(self._kept_at_zero(mirror, steps)) if is_final else []
+        if not edited and not tensors:
             return None
-        layout, tensors, sketch = mirror.layout, list[TensorEdit](), torch.zeros(SKETCH_WIDTH, dtype=torch.float64)
+        sketch = torch.zeros(SKETCH_WIDTH, dtype=torch.float64)
         for index in edited:
             name, (then, now) = layout.trained[index].name, mirror.then_and_now(index)
             before, after = (each.cpu().float().reshape(-1) for each in (then, now))
@@ -69,24 +75,33 @@ class Edits:
             direction=(sketch / sketch.norm()).nan_to_num().tolist(),
             digest=digest(mirror.parameters[index] for index in edited),
             is_relative=all(each.slope for each in tensors),
-            is_first=not steps,
+            steps=steps,
             is_final=is_final,
         )
         mirror.overrule(edited)
         return Proposal(message, [payload, *buffers])
 
-    def _is_edit(self, name: str, then: Tensor, now: Tensor, steps: int, is_final: bool) -> bool:
+    def _kept_at_zero(self, mirror: Mirror, steps: int) -> Iterator[TensorEdit]:
+        """What the loop has masked up to its end stays zero, whatever the others' last steps do."""
+        for entry, parameter in zip(mirror.layout.trained, mirror.parameters, strict=True):
+            series = self._series.get(entry.name)
+            if series and series.zeroed is not None and series.times > 1 and series.goes_on_at(steps):
+                yield zeroing(entry.name, (series.zeroed & (parameter.data == 0)).cpu().reshape(-1))
+
+    def _is_edit(self, name: str, then: Tensor, now: Tensor, steps: int) -> bool:
         change, rounding = (now.float() - then.float()).abs_(), _ROUNDINGS * torch.finfo(now.dtype).eps
         noise = rounding * then.abs().float() + _ROUNDINGS * torch.finfo(torch.float32).eps * then.abs().max().float()
         is_zeroing = not now[change > 0].any()
         if not change.isfinite().all() or ((change <= noise).all() and not is_zeroing):  # a push tells of the former
             return False
         series, size = self._series.get(name), float(change.norm())
-        if series is None or steps - series.step > _MOST_STEPS_APART:
+        if series is None or not series.goes_on_at(steps):
             series = self._series[name] = _Series(steps)
         series.step, series.times = steps, series.times + 1
+        if is_zeroing:
+            series.zeroed = (change > 0) | (False if series.zeroed is None else series.zeroed)
         if series.times >= _TIMES_TO_BE_ROUTINE and size <= _MOST_GROWTH * series.size:
-            return is_final and is_zeroing  # what is pruned at the end stays zero, whatever the others' last steps do
+            return False
         series.size = max(series.size, size) if series.times > 1 else 0.0
         return True
 

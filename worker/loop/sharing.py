@@ -9,6 +9,7 @@ from gradwire.worker.loop.client import LoopClient
 from gradwire.worker.loop.edits import Edits, Proposal
 from gradwire.worker.loop.optimizers import Optimizers
 
+_ROUNDS_TO_POSTPONE = 8  # loops that are kept level are closer than this
 _UNSEEN = (
     "the model's weights changed inside the block, but no optimizer stepped them, so nothing was shared. The model "
     "keeps them. gradwire sees the step() of any torch optimizer, and of the objects given to join(): move the update "
@@ -22,11 +23,17 @@ class Sharing:
     def __init__(self, client: LoopClient, optimizers: Optimizers) -> None:
         self._client, self._optimizers, self._edits = client, optimizers, Edits()
         self._has_final_weights = False
+        self._steps = 0
+        self._postponed: dict[int, int] = {}  # tensors that another loop has edited, and the step to which they wait
 
     def share_edits(self, steps: int) -> bool:
         """Whether there was one. The run's outcome of it then waits to land."""
-        if edit := self._find_edit(steps, is_final=False):
+        edit = self._find_edit(steps, is_final=False)
+        self._steps, self._postponed = steps, {index: at for index, at in self._postponed.items() if at > steps}
+        if edit:
             self._client.keep_up(lambda session: session.propose(edit))
+            self._postpone_edits()
+            self._postponed = {}
         return edit is not None
 
     def land(self, moved: Collection[int] | None = None) -> None:
@@ -36,7 +43,8 @@ class Sharing:
             self._take_final_weights()
         elif mirror and replica and (mirror.has_updates or replica.buffers.has_updates):
             indices = {index for index, each in enumerate(mirror.parameters) if moved is None or id(each) in moved}
-            held = mirror.in_open_graphs(indices)
+            self._postpone_edits()
+            held = mirror.in_open_graphs(indices) | self._postponed.keys()
             mirror.land(held)
             replica.merge_buffers(mirror.layout.buffers_beside(held))
 
@@ -58,12 +66,21 @@ class Sharing:
             self._client.finish(self._find_edit(steps, is_final=True))
         self._take_final_weights()
 
+    def _postpone_edits(self) -> None:
+        """Another's edit lands once this loop is past the same step, or it might make its own on top of that one."""
+        if (replica := self._client.replica) and replica.edited:
+            orders = self._client.session.orders if self._client.session else None
+            latest = self._steps + _ROUNDS_TO_POSTPONE * (orders.plan.local_steps + 1 if orders else 0)
+            self._postponed |= {index: min(step, latest) for index, step in replica.edited.items()}
+            replica.edited = {}
+
     def _find_edit(self, steps: int, is_final: bool) -> Proposal | None:
         mirror, replica = self._client.mirror, self._client.replica
         if self._client.has_ended or not (mirror and replica):
             return None
         replica.await_snapshots()
-        return self._edits.find(mirror, replica.version or 0, steps, is_final)
+        has_all = not self._postponed and not replica.edited
+        return self._edits.find(mirror, (replica.version or 0) if has_all else 0, steps, is_final)
 
     def _refuse_unseen(self, steps: int) -> None:
         mirror = self._client.mirror

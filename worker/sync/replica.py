@@ -75,6 +75,7 @@ class Replica:
         self.frozen, self.extra = FrozenWatch(layout), ExtraState(layout.model)
         self.version: int | None = None
         self.bookmark: Bookmark | None = None  # of that version
+        self.edited: dict[int, int] = {}  # trained tensors, and the step of the script that edited each last
         self.frozen_digest = layout.frozen_digest()
         self._device = device = weights.device
         is_large = device.type == "cpu" and layout.size >= _WEIGHTS_FOR_THREADS
@@ -238,7 +239,7 @@ class Replica:
 
     def start_decoding(self, update: Update, body: memoryview) -> Future[Decoded] | None:
         """Safe from any thread. None where `commit` does as well by itself."""
-        if update.is_echo or update.is_edit or not self._coding.has_thread:
+        if update.is_echo or update.edit_step is not None or not self._coding.has_thread:
             return None
 
         def decode_aside() -> Decoded:
@@ -252,7 +253,10 @@ class Replica:
     def commit(self, update: Update, body: memoryview, decoded: Decoded | None = None) -> None:
         """`view.agrees` tells later whether the view then has the server's checksum."""
         buffers = self.layout.read_buffers(update.buffers, body[update.payload_bytes :])
-        self._commit_edit(update, body) if update.is_edit else self._commit_change(update, body, decoded)
+        if update.edit_step is None:
+            self._commit_change(update, body, decoded)
+        else:
+            self.edited |= dict.fromkeys(self._commit_edit(update, body), update.edit_step)
         self.buffers.update_view(buffers)
         if not self._defers_buffers:
             self.merge_buffers()
@@ -262,7 +266,7 @@ class Replica:
         if not any(push.fragment.stop == self.layout.size for push in self._in_flight):
             self.buffers.merge(held)
 
-    def _commit_edit(self, update: Update, body: memoryview) -> None:
+    def _commit_edit(self, update: Update, body: memoryview) -> list[int]:
         """The server adds the pushes in flight after the edit, so they are no part of what it changes here."""
         edit = DecodedEdit(body[: update.payload_bytes], self.layout)
         self.await_snapshots()
@@ -274,6 +278,7 @@ class Replica:
         for index in edit.indices:
             self.weights.pieces[index].add_(in_flight[index])
         self.weights.copy_to_model(edit.indices)
+        return edit.indices
 
     def _add_in_flight(self, vector: Tensor, sign: float) -> Tensor:
         for push in self._in_flight:
