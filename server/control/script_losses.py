@@ -1,4 +1,4 @@
-"""What the losses that scripts report say of a faulty one. The server cannot run their batches itself.
+"""What the losses of scripts say of a faulty one. The server cannot run their batches itself.
 
 Private data may be harder, easier or of another scale, so a high loss is no sign by itself.
 """
@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradwire.server.model.requests import most_of
+from gradwire.server.control.stretches import Stretches
+from gradwire.server.model.requests import LossCourse, most_of
 
 _FIRST, _RECENT, _LASTING = 4, 16, 32  # steps
 _FAR_FACTOR = 5.0
@@ -38,6 +39,7 @@ class Losses:
     first_high: float = 0.0  # the loss with which that row began
     doubt: str | None = None  # what would be evidence, were its data not private
     odd_scale: str | None = None  # no evidence either: loops may divide their losses differently
+    stretches: Stretches = field(default_factory=Stretches)
 
     @property
     def start(self) -> float:
@@ -81,6 +83,25 @@ class Losses:
         if not is_slow and not self.doubt:
             self.doubt = self._is_stuck(others)
         return None
+
+    def course(self, others: Sequence[Losses], has_remainder: bool) -> LossCourse | None:
+        """What would show it to train in reverse, if its pushes point against the others'."""
+        learning = [o for o in others if (o.learnt_after or o.stretches.are_downhill) and not o.stretches.are_uphill]
+        if self.steps < _LASTING or len(learning) < most_of(len(others)):
+            return None
+        negated = sum(self.highest < 0 <= other.lowest and self._began_as_negative_of(other) for other in learning)
+        if self.stretches.are_uphill or negated >= most_of(len(others)):
+            return "climbs"
+        if not has_remainder:
+            return "falls" if self.stretches.do_updates_help else None
+        # Its weights keep what the codec holds back, so the updates take little of its own steps away.
+        has_doubled = statistics.median(self.recent) > 2 * abs(self.start)
+        return "climbs" if has_doubled and self.stretches.rise > 0 else None
+
+    def _began_as_negative_of(self, other: Losses) -> bool:
+        """The first loss is of one batch alone, and the first few may already have parted."""
+        pairs = (self.first[0], other.first[0]), (self.start, other.start)
+        return any(math.isclose(-own, theirs, rel_tol=_LEARNT_SHARE) for own, theirs in pairs)
 
     def _has_wrong_sign(self, others: Sequence[Losses]) -> str | None:
         """From its first step on, which sets it apart from a log density that easy data takes below zero."""

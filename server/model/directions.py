@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradwire.compression.delta import Floats
+from gradwire.compression.delta import Delta, Floats
 from gradwire.server.model.checking import Contribution
 
 _PEERS = 4
@@ -24,6 +24,7 @@ class Apart:
 
     own: float
     theirs: float
+    sketch: Floats  # of its recent pushes
 
 
 @dataclass
@@ -53,8 +54,7 @@ class Directions:
         if not any(each.is_new for each in (record, *others)):
             record.sketch, record.sketched = None, 0
             return None
-        sketch = push.delta.folded(_WIDTH)
-        sketch = _unit(sketch - sketch.mean())  # folding amplifies the mean, which even flipped pushes share
+        sketch = _unit(sketch_of(push.delta))
         record.sketch = sketch if record.sketch is None else np.float32(_FADING) * record.sketch + sketch
         record.sketched += 1
         theirs = [_unit(o.sketch) for o in others if o.sketch is not None and o.sketched >= _LEAST_PUSHES - 1]
@@ -63,10 +63,21 @@ class Directions:
         among_them = max(float(one @ other) for one, other in itertools.combinations(theirs, 2))
         own = float(np.dot(theirs, _unit(record.sketch)).max())
         record.agreements += own > max(_LEAST_AGREEMENT, among_them / 2)
-        return Apart(own, among_them) if among_them > _LEAST_AGREEMENT and own < among_them / 5 else None
+        is_apart = among_them > _LEAST_AGREEMENT and own < among_them / 5
+        return Apart(own, among_them, record.sketch) if is_apart else None
 
     def forget(self, sender: str) -> None:
         self._records.pop(sender, None)
+
+
+def sketch_of(delta: Delta) -> Floats:
+    folded = delta.folded(_WIDTH)
+    sketch: Floats = folded - folded.mean()  # folding amplifies the mean, which even flipped pushes share
+    return sketch
+
+
+def cosine(one: Floats, other: Floats) -> float:
+    return float(_unit(one) @ _unit(other))
 
 
 def _unit(vector: Floats) -> Floats:

@@ -33,7 +33,8 @@ class _Measured:
 class Guard:
     def __init__(self, model: GlobalModel, auditor: Auditor | None) -> None:
         """With no auditor, the workers are scripts, which can only be compared with each other."""
-        self._model, self._auditor, self._bounds, self._strays = model, auditor, Bounds(), Strays()
+        self._model, self._auditor, self._bounds = model, auditor, Bounds()
+        self._strays = Strays(lambda: model.true)
         self._held: dict[int, list[_Measured]] = defaultdict(list)  # by round
         self._steps: dict[str, Counter[int]] = defaultdict(Counter)  # by sender, since its last push of each fragment
         self._evidence: dict[str, str] = {}

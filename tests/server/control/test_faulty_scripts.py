@@ -1,4 +1,4 @@
-"""Scripts, whose batches the server cannot run, are judged by the losses that they report."""
+"""Scripts, whose batches the server cannot run, are judged by their losses."""
 
 import itertools
 import math
@@ -120,17 +120,71 @@ def test_of_two_loops_neither_is_accused():
         assert other.note(learning(step), [own], True, False) is own.note(1.3**step, [other], True, False) is None
 
 
-def loop(settings, name, is_shared, spoil=lambda loss: loss, keeps=lambda labels: labels >= 0, reports=True):
+def courses(third, steps, lag=0, has_remainder=False):
+    """All that the third loop shows. Its curve takes the step, and the loop's own steps since the last update."""
+    lots, loops, found = random.Random(0), [Losses(), Losses(), Losses()], set()
+    for step, (index, own) in itertools.product(range(lag, 200), enumerate(loops)):
+        loss = third(step - lag, (step - lag) % steps) if index == 2 else learning(step)
+        others = [each for each in loops if each is not own]
+        own.stretches.note(loss := loss * lots.lognormvariate(0, 0.05), step // steps)
+        own.note(loss, others, False, False)
+        found |= {own.course(others, has_remainder)} if index == 2 else set()
+    return found - {None}
+
+
+@pytest.mark.parametrize("lag", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("third", "steps", "has_remainder", "wanted"),
+    [
+        pytest.param(lambda step, own: -learning(step), 2, True, {"climbs"}, id="negated"),
+        pytest.param(lambda step, own: 2.3 + own / 20, 24, False, {"climbs"}, id="its steps raise it"),
+        pytest.param(lambda step, own: 2.3 + step / 20, 4, True, {"climbs"}, id="they pile up in its remainder"),
+        pytest.param(lambda step, own: learning(step / 3), 2, False, {"falls"}, id="the updates lower it"),
+        pytest.param(lambda step, own: learning(step / 3), 2, True, set(), id="its remainder may be what lowers it"),
+        pytest.param(lambda step, own: -9 + learning(step), 2, True, set(), id="a log density"),
+        pytest.param(lambda step, own: 2.3 + step / 20, 24, False, set(), id="data that gets harder"),
+        pytest.param(lambda step, own: 2.3 + step / 20 - own, 2, True, set(), id="a minority that is forgotten"),
+        pytest.param(lambda step, own: 2.3 - own * step / 4000, 24, False, set(), id="a minority under a warm-up"),
+    ],
+)
+def test_the_course_of_a_loss_tells_a_reversed_loop_from_a_minority(third, steps, has_remainder, wanted, lag):
+    assert courses(third, steps, lag, has_remainder) == wanted
+
+
+def by_backward(loss, model):
+    loss.backward()
+
+
+def by_grad(loss, model):
+    for parameter, gradient in zip(model.parameters(), torch.autograd.grad(loss, model.parameters()), strict=True):
+        parameter.grad = gradient
+
+
+def unseen(loss, model):
+    """As where gradients are computed by hand."""
+    torch.autograd.backward(torch.autograd.graph.get_gradient_edge(loss), torch.ones(()))
+
+
+def loop(
+    settings,
+    name,
+    is_shared,
+    spoil=lambda loss: loss,
+    keeps=lambda labels: labels >= 0,
+    reports=False,
+    differentiate=by_backward,
+    maximize=False,
+):
     """It trains until the server stops it."""
     model, (inputs, labels) = mlp(), toy_job.points(200_000, seed=1).tensors
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, maximize=maximize)
     with gradwire.join(model, optimizer, batch_size=20, name=name, log="quiet", **settings) as run:
         own, lots = keeps(labels).nonzero()[:, 0], torch.Generator().manual_seed(run.index)
         private = (own[torch.randint(len(own), (20,), generator=lots)] for _ in itertools.count())
         for rows in run.batches(range(len(labels)), 20) if is_shared else private:
             loss = spoil(functional.cross_entropy(model(inputs[rows]), labels[rows]))
             optimizer.zero_grad()
-            loss.backward()
+            differentiate(loss, model)
             if reports:
                 run.report(loss)
             optimizer.step()
@@ -138,6 +192,7 @@ def loop(settings, name, is_shared, spoil=lambda loss: loss, keeps=lambda labels
 
 
 FAULTS = {
+    "none": lambda loss: loss,
     "flipped": lambda loss: -loss,
     "flipped gradient": lambda loss: 2 * loss.detach() - loss,
     "zeros": lambda loss: 0 * loss,
@@ -150,13 +205,23 @@ def train_on(cluster, samples):
     cluster.server.stop()
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_faulty_loop_is_named_and_its_steps_do_not_count(is_shared, fault):
-    with Cluster(None, min_workers=3, local_steps=2, up="topk:0.1") as cluster:
-        honest = [in_thread(loop, where(cluster), name, is_shared) for name in "ab"]
+@pytest.mark.parametrize(
+    ("fault", "is_shared", "up", "ways"),
+    [
+        ("flipped", True, "topk:0.1", {}),
+        ("flipped", False, "int8", {"differentiate": by_grad}),
+        ("flipped gradient", True, "topk:0.1", {"reports": True}),
+        ("flipped gradient", False, "topk:0.1", {}),
+        ("flipped gradient", False, "int8", {}),
+        ("zeros", False, "topk:0.1", {"reports": True}),
+        ("none", False, "int8", {"maximize": True}),
+    ],
+)
+def test_a_faulty_loop_is_named_and_its_steps_do_not_count(fault, is_shared, up, ways):
+    with Cluster(None, min_workers=3, local_steps=2, up=up) as cluster:
+        honest = [in_thread(loop, where(cluster), name, is_shared, **ways | {"maximize": False}) for name in "ab"]
         with pytest.raises(GradwireError, match="set aside"):
-            in_thread(loop, where(cluster), "faulty", is_shared, FAULTS[fault]).result(PATIENCE)
+            in_thread(loop, where(cluster), "faulty", is_shared, FAULTS[fault], **ways).result(PATIENCE)
         train_on(cluster, 10_000)
         summary, models = cluster.finish(), [each.result(PATIENCE) for each in honest]
     samples = {name: worker["samples"] for name, worker in summary["workers"].items()}
@@ -181,18 +246,18 @@ def test_a_loop_that_learns_nothing_on_private_data_is_named_and_stays(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reports", "words"),
-    [(lambda loss: 1000 * loss, True, "its loss is about"), (FAULTS["flipped"], False, "run.report(loss)")],
+    ("spoil", "differentiate", "words"),
+    [(lambda loss: 1000 * loss, by_backward, "its loss is about"), (FAULTS["flipped"], unseen, "run.report(loss)")],
     ids=["scaled", "flipped with no losses"],
 )
-def test_a_suspect_on_shared_data_is_named_and_stays(monkeypatch, spoil, reports, words):
+def test_a_suspect_on_shared_data_is_named_and_stays(monkeypatch, spoil, differentiate, words):
     # Threads take turns unevenly.
     monkeypatch.setattr("gradwire.server.control.scripts._SLOW", math.inf)
     monkeypatch.setattr("gradwire.server.model.strays._LIKE_PACE", 1e9)
     monkeypatch.setattr("gradwire.server.model.strays._BLIND_COMPARISONS", 2)
     with Cluster(None, min_workers=3, local_steps=2) as cluster:
-        loops = [in_thread(loop, where(cluster), name, True, reports=reports) for name in "ab"]
-        loops.append(in_thread(loop, where(cluster), "odd", True, spoil, reports=reports))
+        loops = [in_thread(loop, where(cluster), name, True, differentiate=differentiate) for name in "ab"]
+        loops.append(in_thread(loop, where(cluster), "odd", True, spoil, differentiate=differentiate))
         wait_until(lambda: cluster.seen("finding", kind="suspect", worker="odd"))
         train_on(cluster, 3_000)
         summary = cluster.finish()
