@@ -1,7 +1,8 @@
-"""The job of teams.py as a plain loop: team_script.py shared|silent|private|skewed STEPS OWN_STEPS SEED RESULT.json
+"""The job of teams.py as a plain loop: team_script.py SETTING STEPS OWN_STEPS SEED RESULT.json
 
-With `private` data, each loop draws from a random third of the samples. With `skewed`, it has most of three or
-four classes and little of the others. `silent` loops share the data and report no loss.
+With `shared` data, the loops use run.batches(). With `private` data, each draws from a random third of the samples.
+With `skewed`, it has most of three or four classes and little of the others. `silent`, `silent-private` and
+`silent-skewed` are the same three without run.report(loss).
 """
 
 import json
@@ -58,11 +59,11 @@ def main(sharing: str, steps: int, own_steps: int, seed: int, result: Path) -> N
         if sharing in ("shared", "silent"):
             batches = run.batches(Subset(data, range(min(len(data), steps * size))), size)
         else:
-            batches = private_batches(data, run.index, _SKEW * (sharing == "skewed"), own_steps, size)
+            batches = private_batches(data, run.index, _SKEW * sharing.endswith("skewed"), own_steps, size)
         for batch in batches:
             loss = loss_of(job, model, job.transform(batch, True))
             loss.backward()
-            if sharing != "silent":
+            if not sharing.startswith("silent"):
                 run.report(loss)
             optimizer.step()
             optimizer.zero_grad()

@@ -23,7 +23,8 @@ _JOB_FLAGS = {
     "async": ("--mode", "async"),
     "sparse": ("--local-steps", 4, "--up", "topk:0.02", "--down", "topk:0.05"),
 }
-SETTINGS = (*_JOB_FLAGS, "shared", "silent", "private", "skewed")  # the last four are scripts
+_SCRIPTS = ("shared", "silent", "private", "silent-private", "skewed", "silent-skewed")
+SETTINGS = (*_JOB_FLAGS, *_SCRIPTS)
 _PATIENCE_SECONDS = 1800
 Row = dict[str, Any]
 
