@@ -327,6 +327,7 @@ class Computed(Message, frozen=True):
     batch_bytes: Count = 0  # as they came with the lease
     own_samples: Annotated[int, Meta(ge=0, le=2**32)] = 0  # of a script's step on data of its own, which has no lease
     mark: Finite = 0.0  # of such a step's gradient, early on; loops on the same data have the same
+    version: Count = 0  # of the view on which a script took the step
     length: Count = 0  # of that loop, or of its epoch, if it is known
 
 

@@ -107,6 +107,7 @@ class Pushes:
             batches=batches,
             left=left,
             do_others_learn=scripts.do_others_learn(self._workers, worker.script),
+            loss_course=scripts.loss_course(self._workers, worker),
         )
         self._outbox.add(request)
         if plan.closing == "push":

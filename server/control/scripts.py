@@ -14,6 +14,7 @@ from gradwire.server.control.actions import Outbox
 from gradwire.server.control.script_losses import Losses
 from gradwire.server.control.workers import Script, Workers, WorkerState
 from gradwire.server.data.ledger import Ledger
+from gradwire.server.model.requests import LossCourse
 
 _PEERS = 9  # they stand for all, so that a step costs the same in a large run
 _SLOW = 3.0  # times the fastest loop's step
@@ -47,6 +48,11 @@ def do_others_learn(workers: Workers, script: Script | None) -> bool | None:
     if sum(losses.steps > 0 for losses in others) < 2:
         return None
     return sum(losses.is_shared and losses.learnt_after > 0 for losses in others) >= 2
+
+
+def loss_course(workers: Workers, worker: WorkerState) -> LossCourse | None:
+    script = worker.script
+    return script.losses.course(_others_losses(workers, script), worker.pushes.has_remainder) if script else None
 
 
 def _others_losses(workers: Workers, script: Script) -> list[Losses]:
@@ -93,6 +99,7 @@ class Scripts:
         is_slow = self._workers.pace_of(worker) > _SLOW * self._workers.pace
         losses = script.losses
         was_doubted, was_odd = bool(losses.doubt), bool(losses.odd_scale)
+        losses.stretches.note(step.loss, step.version)
         evidence = losses.note(step.loss, _others_losses(self._workers, script), not step.own_samples, is_slow)
         if losses.doubt and not was_doubted:
             text = f"{worker.name} learns nothing: {losses.doubt}. Check its labels."

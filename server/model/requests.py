@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from gradwire.core.plan import Plan
 from gradwire.protocol.messages import Edit, Push
 
 MAJORITY = 3  # the fewest workers among whom one can be outvoted
+# Of a script's loss, while the others learn: its own steps make it worse, or the updates make it better.
+LossCourse = Literal["climbs", "falls"]
 
 
 def most_of(others: int) -> int:
@@ -59,6 +61,7 @@ class AddPush:
     batches: Sequence[Batch] = ()
     left: Sequence[str] = ()  # senders, since the last push; other workers may take their names
     do_others_learn: bool | None = None  # of scripts: two others report a falling loss; None if they report none
+    loss_course: LossCourse | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from gradwire.core.model import transfer
 from gradwire.protocol.messages import MARKED_STEPS, Lease, WantBatches
 from gradwire.worker.loop.client import LoopClient
 from gradwire.worker.loop.length import EpochWatch
+from gradwire.worker.loop.losses import SeenLosses
 from gradwire.worker.loop.optimizers import Optimizers
 from gradwire.worker.loop.session import LoopSession
 from gradwire.worker.loop.sharing import Sharing
@@ -49,6 +50,7 @@ class Loop:
         self._since = time.perf_counter()
         self._reported: dict[str, float | Tensor] = {}
         self._read_earlier: Callable[[], dict[str, float]] = dict
+        self._seen = SeenLosses(lambda: client.mirror.parameters if client.mirror else ())
 
     @contextlib.contextmanager
     def running(self, given: Sequence[Any]) -> Iterator[None]:
@@ -58,11 +60,13 @@ class Loop:
                 stack.enter_context(self.client.joined())
                 self._sharing.land()
             self._since = time.perf_counter()
-            with steps.watching(given), self._epochs.watching(), contextlib.suppress(RunEnded):
+            with steps.watching(given), self._epochs.watching(), self._seen.watching(), contextlib.suppress(RunEnded):
                 yield
             self._sharing.finish(self._steps)
 
     def report(self, figures: Mapping[str, float | Tensor]) -> None:
+        if "loss" in figures:
+            self._seen.stop()
         self._reported |= {name: v.detach() if isinstance(v, Tensor) else float(v) for name, v in figures.items()}
 
     def indices(self, length: int, batch_size: int, drop_last: bool) -> Iterator[list[int]]:
@@ -113,6 +117,7 @@ class Loop:
             seed_everything(derive_seed(torch.initial_seed(), "loop", self.client.index), device)
 
     def _before_step(self, step: Step) -> float:
+        self._seen.before_step()
         if self._optimizers.add(step.optimizer):
             check_holdings([step.optimizer], self._model, may_be_frozen=True)
             self._stepped.add(id(step.optimizer))  # so that its first step counts
@@ -125,6 +130,7 @@ class Loop:
         return orders.plan.inner_scale if orders and is_scaled else 1.0
 
     def _after_step(self, step: Step) -> None:
+        self._seen.after_step(step.optimizer if step.has_run else None)
         client, session, replica, mirror = self.client, self.client.session, self.client.replica, self.client.mirror
         if client.has_ended or not (session and session.orders and replica and mirror):
             return
@@ -197,6 +203,8 @@ class Loop:
     def _take_figures(self) -> dict[str, float]:
         """Those on a GPU are read a step late, so that it never waits for us."""
         reported, self._reported = self._reported, {}
+        if (loss := self._seen.take()) is not None:
+            reported["loss"] = loss
         if not any(isinstance(value, Tensor) and transfer.runs_ahead(value.device) for value in reported.values()):
             return {name: float(value) for name, value in reported.items()}
         read = transfer.read_numbers([float(v) if isinstance(v, Tensor) and v.is_cpu else v for v in reported.values()])

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.model import transfer
+from gradwire.worker.loop.hooks import ProcessHook
 
 _ENGINE = "_engine_run_backward"
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 3, 64
@@ -42,7 +43,7 @@ class SeenLosses:
     def watching(self) -> Iterator[None]:
         """This thread alone."""
         self._thread = threading.get_ident()
-        with _TAP.feeding(self):
+        with _HOOK.telling(self):
             yield
 
     def stop(self) -> None:
@@ -80,7 +81,7 @@ class SeenLosses:
         values = torch.stack([transfer.to_device(loss, device) for loss in losses])
         return values.nansum().masked_fill(values.isnan().all(), math.nan)
 
-    # What the tap tells it
+    # What the wrappers in torch tell it
 
     @property
     def is_watching(self) -> bool:
@@ -152,32 +153,11 @@ def _is_readable(root: Any) -> bool:
     return not (root.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-class _Tap:
-    """Torch's functions are the whole process's, so they are wrapped from the first loop's start to the last's end."""
+@contextlib.contextmanager
+def _wrappers_in_torch() -> Iterator[None]:
+    tell, watchers = torch.compiler.disable(_tell), torch.compiler.disable(_watchers)
 
-    def __init__(self) -> None:
-        self._lock, self._wrappers = threading.Lock(), contextlib.ExitStack()
-        self._loops: list[SeenLosses] = []
-
-    @contextlib.contextmanager
-    def feeding(self, loop: SeenLosses) -> Iterator[None]:
-        with self._lock:
-            if not self._loops and hasattr(torch.autograd, _ENGINE):  # it is private, and training needs no loss
-                self._wrappers.enter_context(_wrapped(torch.autograd, _ENGINE, self._around_engine))
-                for name in ("unscale_", "step"):  # a fused optimizer unscales for itself
-                    self._wrappers.enter_context(_wrapped(torch.amp.GradScaler, name, self._around_scaler))
-            self._loops = [*self._loops, loop]
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._loops = [each for each in self._loops if each is not loop]
-                if not self._loops:
-                    self._wrappers.close()
-
-    def _around_engine(self, engine: Callable[..., Any]) -> Callable[..., Any]:
-        tell, watchers = torch.compiler.disable(_tell), torch.compiler.disable(self._watchers)
-
+    def around_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
         def run(roots: Any, weights: Any, retains: Any, creates: Any, inputs: Any, *more: Any, **named: Any) -> Any:
             loops, done = watchers(), ()
             tell(loops, SeenLosses.before_pass)
@@ -190,17 +170,23 @@ class _Tap:
 
         return run
 
-    def _around_scaler(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        tell, watchers = torch.compiler.disable(_tell), torch.compiler.disable(self._watchers)
-
+    def around_scaler(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(scaler: torch.amp.GradScaler, *arguments: Any, **keywords: Any) -> Any:
             tell(watchers(), SeenLosses.note_scaler, scaler)
             return method(scaler, *arguments, **keywords)
 
         return call
 
-    def _watchers(self) -> list[SeenLosses]:
-        return [loop for loop in self._loops if loop.is_watching]
+    with contextlib.ExitStack() as wrappers:
+        if hasattr(torch.autograd, _ENGINE):  # it is private, and training needs no loss
+            wrappers.enter_context(_wrapped(torch.autograd, _ENGINE, around_engine))
+        for name in ("unscale_", "step"):  # a fused optimizer unscales for itself
+            wrappers.enter_context(_wrapped(torch.amp.GradScaler, name, around_scaler))
+        yield
+
+
+def _watchers() -> list[SeenLosses]:
+    return [loop for loop in _HOOK.listeners if loop.is_watching]
 
 
 def _tell(loops: Iterable[SeenLosses], method: Callable[..., None], *arguments: Any) -> None:
@@ -221,4 +207,4 @@ def _wrapped(owner: Any, name: str, around: Callable[[Any], Callable[..., Any]])
             setattr(owner, name, original)
 
 
-_TAP = _Tap()
+_HOOK = ProcessHook[SeenLosses](_wrappers_in_torch)

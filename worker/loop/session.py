@@ -106,7 +106,8 @@ class LoopSession(Session):
         metrics = {name: value for name, value in figures.items() if abs(value) < 1e300}
         loss = metrics.pop("loss", math.nan)
         scored = (0.0, 0.0) if math.isnan(loss) else (loss, float(samples))
-        computed = messages.Computed(exchange.term, lease.number if lease else 0, *scored, seconds, metrics)
+        place = (exchange.term, lease.number if lease else 0)
+        computed = messages.Computed(*place, *scored, seconds, metrics, version=self._replica.version or 0)
         if lease is None:
             progress.steps += 1
             own = {"number": progress.steps, "own_samples": samples, "mark": mark, "length": progress.length}

@@ -14,13 +14,13 @@ from gradwire.core.job.stepper import Stepper
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.tensors import raw_bytes
 from gradwire.core.model.transfer import CPU
-from gradwire.core.model.weights import Weights
 from gradwire.core.plan import Plan
 from gradwire.protocol.messages import Push
 from gradwire.server.model import requests
 from gradwire.server.model.arithmetic import Arithmetic
 from gradwire.server.model.global_model import GlobalModel
 from gradwire.server.model.guard import Guard
+from gradwire.server.model.true_weights import TrueWeights
 
 SIZE = 404  # a tensor of 400, and one of 4
 
@@ -29,7 +29,7 @@ class Run:
     def __init__(self, codec="none", payload="change", workers=3):
         module = nn.ParameterList([torch.zeros(400), torch.zeros(4)])
         module.register_buffer("mean", torch.zeros(2))
-        weights = Weights(Layout(module), CPU)
+        weights = TrueWeights(Layout(module), CPU)
         job = gradwire.Job(model=lambda: module, train=list, optimizer=lambda m: torch.optim.SGD(m.parameters(), 1))
         self.model = GlobalModel(weights, Stepper(job, module, weights))
         self.arithmetic, self.ids = Arithmetic(self.model, Guard(self.model, None)), itertools.count()
