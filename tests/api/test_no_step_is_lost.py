@@ -54,8 +54,8 @@ class World:
             self.cluster.finish()
         self.cluster = Cluster(None, **self.flags | {"min_workers": 1})
 
-    def loop(self, before_step=lambda index, number, model: None, is_shared=False, first=0, index=None):
-        """If `before_step` raises Killed, it dies without a word, and another takes up its data after that step."""
+    def loop(self, before_step=lambda index, number, model: None, is_shared=False, first=0):
+        """If `before_step` raises Killed, it dies without a word."""
         model = nn.ParameterDict({"table": torch.zeros(self.loops * STEPS), "knob": KNOB.clone()})
         optimizer = torch.optim.SGD(model.parameters(), 1.0)
         with contextlib.suppress(Killed), gradwire.join(model, optimizer, server=self.flags["bind"]) as run:
@@ -109,11 +109,8 @@ def test_each_step_counts_once_or_is_reported_lost(
     have_edited, lock, started = threading.Barrier(2), threading.Lock(), []
 
     def before_step(index, number, model):
-        if number == edit_at:
-            have_edited.wait(PATIENCE) if is_shared else None  # or one loop might take every batch
-            edit(model)
-        if number == 21:
-            have_edited.wait(PATIENCE) if not is_shared else None
+        edit(model) if number == edit_at else None
+        have_edited.wait(PATIENCE) if number == 21 else None  # a killed server forgets which edits it has counted
         if number != mishap_at or mishap == "none" or not lock.acquire(blocking=False):
             return
         if mishap == "crash":
@@ -122,14 +119,13 @@ def test_each_step_counts_once_or_is_reported_lost(
             for peer in list(world.cluster.server._peers.admitted):
                 world.cluster.server._link.drop(peer, "cut")
         else:
-            if mishap == "kill and restart":
+            if mishap == "kill and restart" and not is_shared:
                 started.append(in_thread(restart, number))
             raise Killed
 
     def restart(number):
         wait_until(lambda: world.cluster.seen("worker", state="left"))
-        with contextlib.suppress(GradwireError):  # on shared data, the other may have done it all by then
-            return world.loop(is_shared=is_shared, first=number) if not is_shared else None
+        return world.loop(first=number)
 
     loops = [in_thread(world.loop, before_step, is_shared) for _ in range(2)]
     for each in loops:

@@ -80,11 +80,10 @@ class Loop:
 
         while True:
             with self._between_steps():
-                if not taken:
-                    self._sharing.share_edits(self._steps)
+                self._sharing.note_unseen() if taken and not self._steps else self._sharing.share_edits(self._steps)
                 session = self.client.keep_up(is_answered)
                 if not (session and session.has_lease):
-                    self._sharing.end_pass(self._steps, has_had_batches=bool(taken))
+                    self._sharing.end_pass(self._steps)
                     break
                 self._sharing.hold() if taken else self._sharing.land()  # a loop may fetch a batch in mid-step
             lease, taken = session.take_lease(), taken + 1

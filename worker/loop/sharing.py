@@ -18,11 +18,14 @@ _UNSEEN = (
 
 
 class Sharing:
-    """Call all but `finish` inside `Optimizers.evaluating`."""
+    """Each pause of the loop first looks at the model, then lets the client work, and ends with `land` or `hold`.
+
+    Call all but `finish` inside `Optimizers.evaluating`.
+    """
 
     def __init__(self, client: LoopClient, optimizers: Optimizers) -> None:
         self._client, self._optimizers, self._edits = client, optimizers, Edits()
-        self._has_final_weights = False
+        self._has_final_weights = self._has_unseen = False
         self._steps = 0
         self._postponed: dict[int, int] = {}  # tensors that another loop has edited, and the step to which they wait
 
@@ -53,16 +56,23 @@ class Sharing:
         if mirror := self._client.mirror:
             mirror.land(range(len(mirror.pieces)))
 
-    def end_pass(self, steps: int, has_had_batches: bool) -> None:
-        if has_had_batches:
-            self._refuse_unseen(steps)
-        self.share_edits(steps)
+    def note_unseen(self) -> None:
+        """Changes that came with batches and before any step. They become a part of the first, if there is one."""
+        if (mirror := self._client.mirror) and not self._has_final_weights and (changed := mirror.changed()):
+            self._has_unseen = True
+            mirror.take(changed)
+
+    def end_pass(self, steps: int) -> None:
+        if self._has_unseen and not steps:
+            raise UsageError(_UNSEEN)
         self.land()
 
     def finish(self, steps: int) -> None:
         """The model then holds the run's final weights, whatever the loop has done since the run's end."""
         with self._optimizers.evaluating():
-            self._refuse_unseen(steps)
+            if not steps:
+                self.note_unseen()
+                self.end_pass(steps)
             self._client.finish(self._find_edit(steps, is_final=True))
         self._take_final_weights()
 
@@ -81,11 +91,6 @@ class Sharing:
         replica.await_snapshots()
         has_all = not self._postponed and not replica.edited
         return self._edits.find(mirror, (replica.version or 0) if has_all else 0, steps, is_final)
-
-    def _refuse_unseen(self, steps: int) -> None:
-        mirror = self._client.mirror
-        if not steps and not self._has_final_weights and mirror and mirror.changed():
-            raise UsageError(_UNSEEN)
 
     def _take_final_weights(self) -> None:
         if (mirror := self._client.mirror) and self._client.final_weights:
