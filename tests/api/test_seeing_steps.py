@@ -65,6 +65,16 @@ def with_a_later_optimizer(model, settings):
             torch.optim.SGD(other.parameters()).step()
 
 
+def with_a_new_head_and_its_own_optimizer(model, settings):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with gradwire.join(model, optimizer, **settings):
+        for number, batch in enumerate(batches(1, 20)):
+            if number == 10:
+                model[3].weight = nn.Parameter(torch.eye(4, 32))
+                optimizer = torch.optim.SGD([model[3].weight], 0.1)
+            step(model, optimizer, batch)
+
+
 def with_a_subclass_that_calls_its_base(model, settings):
     class Clipped(torch.optim.SGD):
         def step(self):
@@ -97,6 +107,7 @@ def with_accelerate_accumulating_under_a_scaler(model, settings):
         with_a_wrapper,
         with_a_step_bound_earlier,
         with_a_later_optimizer,
+        with_a_new_head_and_its_own_optimizer,
         with_a_subclass_that_calls_its_base,
         with_accelerate_accumulating_under_a_scaler,
     ],

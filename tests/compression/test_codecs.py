@@ -228,7 +228,7 @@ def test_selection_takes_the_largest_on_both_paths(pattern, density, device_path
 @pytest.mark.parametrize("factor", [0.0, 0.01, 100.0])
 def test_selection_survives_a_misleading_sample(factor):
     vector = make(LARGE)
-    vector[selection._sample_indices(len(vector), 4096, vector.device)] *= factor
+    vector[selection._sample_indices(len(vector), 4096, vector.device, None)] *= factor
     vector[:100] = 0
     assert 30_000 <= len(selection.select_largest(vector, 40_000)[0]) <= 50_000
 

@@ -80,7 +80,9 @@ class StepWatch:
             self._end(step)
 
     def _is_ours(self, optimizer: Any) -> bool:
-        return any(id(weight) in self._own for weight in weights_of(optimizer))
+        if self._own.isdisjoint(map(id, weights_of(optimizer))):  # the script may have replaced a layer
+            self._own = set(map(id, self._model.parameters()))
+        return not self._own.isdisjoint(map(id, weights_of(optimizer)))
 
     @contextlib.contextmanager
     def _wrapping(self, optimizer: Any) -> Iterator[None]:
