@@ -233,7 +233,7 @@ class Orders(Message, frozen=True):
     until: Count | None = None  # in lockstep: the batches below this number belong to the open round
     is_paused: bool = False  # also before the start
     epochs_done: Count = 0  # these three are for scripts
-    step_limit: Count | None = None  # on private data, until the others have come further
+    push_at: Count | None = None  # on private data: push all fragments at this step, in place of every `steps`
     settled_edit: Count = 0  # the updates before this hold the outcome of its edits, up to this id
 
 
@@ -389,6 +389,7 @@ class Push(Message, frozen=True):
     edit_bytes: Count = 0
     own_batches: Annotated[int, Meta(ge=0, le=2**20)] = 0  # these two had no leases
     own_samples: Annotated[int, Meta(ge=0, le=2**52)] = 0
+    own_total: Count = 0  # such steps in all, of this loop
 
 
 class Flush(Message, frozen=True):

@@ -15,6 +15,7 @@ Buffer = bytes | bytearray | memoryview
 DIGEST_BYTES = 16
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPES = {name: dtype for name, dtype in DTYPES.items() if not name.startswith(("q", "bits")) and dtype.itemsize}
+_COMPARED_AT_ONCE = 1 << 17
 _IN_NUMPY = (torch.float32, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
@@ -57,9 +58,18 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
 def differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
     """Whether the two of each pair are unequal. A GPU is waited for once."""
     if all(first.is_cpu for first, _ in pairs):
-        return [not torch.equal(first, second) for first, second in pairs]
+        return [_differ_on_host(first, second) for first, second in pairs]
     unequal: list[bool] = torch.stack([(a != b).any().to(pairs[0][0].device) for a, b in pairs]).tolist()
     return unequal
+
+
+def _differ_on_host(first: Tensor, second: Tensor) -> bool:
+    """For large tensors, NumPy takes a fraction of the time of `torch.equal`."""
+    if first.numel() < _COMPARED_AT_ONCE // 16 or first.dtype not in _IN_NUMPY or not first.is_contiguous():
+        return not torch.equal(first, second)
+    ones, others = (each.numpy(force=True).reshape(-1) for each in (first, second))
+    spans = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(ones), _COMPARED_AT_ONCE))
+    return any((ones[span] != others[span]).any() for span in spans)
 
 
 def octets(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from gradwire.core.settings.declared import Settings
 from gradwire.core.text import format_duration, printable
 from gradwire.protocol import messages
 from gradwire.protocol.arrivals import filler
-from gradwire.server.control import pacing
+from gradwire.server.control import levelling, pacing
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.bookmarks import make_bookmark
 from gradwire.server.control.downlink import Downlink
@@ -31,7 +31,6 @@ from gradwire.server.control.rounds import Rounds
 from gradwire.server.control.scripts import Scripts
 from gradwire.server.control.sites import Sites
 from gradwire.server.control.steering import Steering
-from gradwire.server.control.step_limits import set_step_limits
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger, Ticket
 from gradwire.server.data.progress import Progress
@@ -333,6 +332,7 @@ class Coordinator:
         self._leaser.wake(worker)
         if worker.script:
             self._scripts.note_push(worker.script)
+            levelling.note_push(worker.script, push, self._model.fragments)
         if push.edited and self.plan.closing == "push":
             self.stop(UsageError(EDITS_IN_ASYNC))
         age, allowed = self._pushes.age_of(push), self._settings.staleness
@@ -394,13 +394,13 @@ class Coordinator:
                 if plan:
                     self.steering.adopt(plan, self._now)
                 self._pushes.open_lockstep_round(self._now)
-        self._limit_steps()
+        self._keep_level()
         self._membership.catch_all_up(self._now)
 
-    def _limit_steps(self) -> None:
+    def _keep_level(self) -> None:
         if self._identity.is_for_scripts:
             is_training = self.lifecycle.has_started and not self.lifecycle.is_paused
-            set_step_limits(self.workers, self.plan, self._settings.timeout, is_training, self._now)
+            levelling.keep_level(self.workers, self.rounds, self.plan, self._settings.timeout, is_training, self._now)
 
     def _train(self, plan: Plan) -> None:
         """A new mode restarts the workers: a lease could overtake new orders, but none is given during a restart."""
@@ -411,7 +411,7 @@ class Coordinator:
         for worker in self.workers.all:
             if is_new_mode and worker.term.orders and not worker.term.is_stalled:
                 self._membership.restart(worker, "the mode changed", self._now, worker.term.is_present)
-        self._limit_steps()
+        self._keep_level()
         self._membership.catch_all_up(self._now)
 
     def _begin_flush(self) -> None:

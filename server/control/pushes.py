@@ -76,7 +76,7 @@ class Pushes:
         if plan.closing == "batches" and self._lifecycle.phase is Phase.ENDING and not push.is_final:
             return
         tickets = self._tickets_of(worker, push)
-        opened = self._rounds.open.get((push.fragment, push.is_final)) or self._begin(push)
+        opened = self._rounds.open.get((push.fragment, push.is_final)) or self._begin(worker, push)
         told = worker.leases.told
         batches = [
             requests.Batch(t.epoch, t.index, t.samples, t.indices, t.content, told.get(t.number)) for t in tickets
@@ -238,13 +238,20 @@ class Pushes:
         included, self._unpublished, self._published_at, self._is_publishing = self._unpublished, {}, now, False
         return included
 
-    def _begin(self, push: Push) -> Round:
+    def _begin(self, sender: WorkerState, push: Push) -> Round:
         plan, workers, flushing = self._steering.plan, self._workers, self._lifecycle.awaited
         opened = self._rounds.begin(plan, push.fragment, push.is_final, self._rounds.applied)
+        level = {w: w.script.level for w in workers.present if w.script and w.script.level.push_at is not None}
+        if sender in level and not self._lifecycle.is_paused and self._lifecycle.phase is Phase.TRAINING:
+            opened.level = {worker for worker, own in level.items() if own.is_owing or push.is_final}
         if push.is_final:
             opened.expected = set(flushing)
         elif plan.closing == "deadline":
-            in_step = (w for w in workers.present if pacing.keeps_step(w, plan, workers, self._log.round_bytes))
+            in_step = (
+                w
+                for w in workers.present
+                if w not in level and pacing.keeps_step(w, plan, workers, self._log.round_bytes)
+            )
             opened.expected = {worker for worker in in_step if self._is_busy(worker) and not worker.pushes.final}
         return opened
 

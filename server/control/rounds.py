@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from gradwire.core.plan import Plan
@@ -37,6 +38,8 @@ class Round:
     base: int  # the version when it opened
     until: int | None = None  # in lockstep, it holds the batches below this number
     expected: set[WorkerState] = field(default_factory=set)
+    level: set[WorkerState] = field(default_factory=set)  # loops on private data, for which no deadline holds
+    going_on: set[WorkerState] = field(default_factory=set)  # those of a final round's that have pushed as usual since
     pushes: list[HeldPush] = field(default_factory=list)
     batches: int = 0
     deadline: float = math.inf
@@ -45,13 +48,13 @@ class Round:
         if self.until is not None:
             has_all = ledger.count_open_below(self.until) == self.batches and all(e.is_checked for e in self.pushes)
             return has_all and (bool(self.batches) or not ledger.is_complete)
-        return bool(self.pushes) and (not self.expected or now >= self.deadline)
+        return bool(self.pushes) and not self.level and (not self.expected or now >= self.deadline)
 
     def holdouts(self, present: list[WorkerState]) -> list[str]:
         """Who the round is waiting for."""
         if self.until is not None:
             return [w.name for w in present if min(w.leases.numbers, default=self.until) < self.until]
-        return [worker.name for worker in self.expected]
+        return [worker.name for worker in self.expected | self.level]
 
 
 class Rounds:
@@ -70,7 +73,7 @@ class Rounds:
 
     @property
     def next_deadline(self) -> float:
-        return min((opened.deadline for opened in self.open.values()), default=math.inf)
+        return min((opened.deadline for opened in self.open.values() if not opened.level), default=math.inf)
 
     def holdouts(self, present: list[WorkerState]) -> list[str]:
         return sorted({name for opened in self.open.values() for name in opened.holdouts(present)})
@@ -78,7 +81,7 @@ class Rounds:
     def hurry(self, now: float) -> bool:
         """Make every open round due. Whether all pushes have been dealt with."""
         for opened in self.open.values():
-            opened.deadline = now
+            opened.deadline, opened.level = now, set()
         return not self.closing and not self._checking and not any(opened.pushes for opened in self.open.values())
 
     def begin(self, plan: Plan, fragment: int | None, is_final: bool, version: int) -> Round:
@@ -91,11 +94,16 @@ class Rounds:
         opened.batches += len(held.tickets)
         if opened.is_final and (regular := self.open.get((opened.fragment, False))):
             regular.expected.discard(worker)
+            regular.level.discard(worker)
+        if not opened.is_final and (final := self.open.get((opened.fragment, True))):
+            final.level -= final.going_on & {worker}  # its first may be the last before its own flush
+            final.going_on.add(worker)
         if not opened.is_final:
             periods = _GRACE_PERIODS if worker in opened.expected else _LONE_PERIODS
             deadline = now + max(periods * period, _MIN_GRACE_SECONDS)
             opened.deadline = min(opened.deadline, deadline) if opened.until is None else math.inf
         opened.expected.discard(worker)
+        opened.level.discard(worker)
         self._checking.append((opened, held))
 
     def checked(self, is_refused: bool) -> HeldPush:
@@ -125,6 +133,11 @@ class Rounds:
         """It closes with the pushes that it has."""
         lockstep.until = None
 
+    def wait_only_for(self, level: Collection[WorkerState]) -> None:
+        for opened in self.open.values():
+            opened.level.intersection_update(level)
+
     def excuse(self, worker: WorkerState) -> None:
         for opened in self.open.values():
             opened.expected.discard(worker)
+            opened.level.discard(worker)

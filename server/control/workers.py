@@ -87,15 +87,19 @@ class Site:
 
 @dataclass
 class Level:
-    """Written by step_limits.py."""
+    """Written by levelling.py."""
 
-    is_counted: bool = False
-    limit: int | None = None
+    push_at: int | None = None  # in its own steps; None while it is not kept level
+    pushed: int = 0
     pace: float = 0.0  # to which the others hold it
-    gap: float = 0.0  # steps by which it was behind, when it had taken `since`
+    gap: float = 0.0  # steps by which it was behind, when it had pushed `since`
     since: int = 0
     steps: int = -1  # that it had taken at `active_at`
     active_at: float = 0.0
+
+    @property
+    def is_owing(self) -> bool:
+        return self.push_at is not None and self.pushed < self.push_at
 
 
 @dataclass(eq=False)

@@ -69,11 +69,11 @@ def test_a_copy_that_lags_makes_its_edit_on_the_weights_that_the_other_had():
                 if number == 10:  # half of what is left
                     model.knob.data *= model.knob.abs() > model.knob[model.knob != 0].abs().median()
                 has_pruned.set() if (run.index, number) == (0, 11) else None
-                assert (run.index, number) != (1, 8) or has_pruned.wait(PATIENCE)
+                assert (run.index, number) != (1, 9) or has_pruned.wait(PATIENCE)
                 step(model, optimizer, batch)
 
     has_pruned = threading.Event()
-    with Cluster(None, min_workers=2, **EXACT) as cluster:
+    with Cluster(None, min_workers=2, **EXACT | {"local_steps": 3}) as cluster:
         copies(loop, cluster)
     assert int(read_model(cluster.folder)["knob"].count_nonzero()) == 20
 

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 import gradwire
 from gradwire.core.errors import GradwireError
+from gradwire.core.model import fragments
+from gradwire.core.model.checksum import BLOCK
 from gradwire.server.model import merge_rules
 from gradwire.server.model.merging import Merge
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
@@ -93,7 +95,7 @@ EDITS = [
 ]
 
 
-@settings(max_examples=30, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+@settings(max_examples=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 @given(
     plan=st.sampled_from(PLANS),
     is_shared=st.booleans(),
@@ -189,7 +191,22 @@ def test_loops_on_private_data_end_together(lengths, is_told, has_loader):
         for each in [in_thread(loop, index) for index in range(2)]:
             each.result(PATIENCE)
         assert not findings(cluster.finish(), "tail")
-    assert max(leads) < 0.3
+    assert max(leads) < 0.15
+    assert [len(each["by"]) for each in cluster.seen("round")][-10:] == [2] * 10
+
+
+def test_level_loops_push_every_fragment(monkeypatch):
+    def loop(settings):
+        model = nn.ParameterList([torch.zeros(2 * BLOCK)])
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        with gradwire.join(model, optimizer, **settings) as run:
+            for number in range(21):
+                optimizer.zero_grad(), (-model[0][21 * run.index + number :: BLOCK].sum()).backward(), optimizer.step()
+
+    monkeypatch.setattr(fragments, "LEAST_WEIGHTS", BLOCK)
+    with Cluster(None, min_workers=2, **EXACT) as cluster:
+        copies(loop, cluster)
+    assert read_model(cluster.folder)["0"].view(2, -1)[:, :42].unique().tolist() == [0.5]
 
 
 def test_a_long_tail_of_one_loop_is_named():

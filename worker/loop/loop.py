@@ -159,7 +159,7 @@ class Loop:
         return is_new
 
     def _keep_up_after_step(self, step: Step | None) -> None:
-        self.client.keep_up(lambda session: self._is_in_pass or session.is_in_step)
+        self.client.keep_up(lambda session: self._is_in_pass or session.is_level)
         if self._is_being_marked(self._steps + 1) and not self.client.has_ended:
             self._sharing.hold()
         else:

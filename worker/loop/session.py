@@ -43,7 +43,8 @@ class LoopSession(Session):
         super().__init__(replica, link, peer, welcome, codec)
         self._progress = progress
         self._wanted: messages.WantBatches | None = None
-        self._proposed = 0
+        self._proposed = self._pushed_at = 0
+        self._exchange.own_total = progress.steps
         self._has_finished = self._has_trained = False
 
     @property
@@ -58,9 +59,13 @@ class LoopSession(Session):
         return not self._exchange.is_too_far_ahead
 
     @property
-    def is_in_step(self) -> bool:
-        """Whether the other loops on private data have come nearly as far."""
-        return self.orders is not None and (self.orders.step_limit or math.inf) > self._progress.steps
+    def is_level(self) -> bool:
+        """Past the step at which all push, it goes on only once it has pushed, and only for one more round."""
+        orders, steps = self.orders, self._progress.steps
+        if orders is None or orders.push_at is None or steps < orders.push_at:
+            return True
+        has_pushed = self._pushed_at >= orders.push_at and not self._exchange.is_between_fragments
+        return has_pushed and steps < self._pushed_at + orders.steps
 
     @property
     def has_lease(self) -> bool:
@@ -109,7 +114,7 @@ class LoopSession(Session):
         place = (exchange.term, lease.number if lease else 0)
         computed = messages.Computed(*place, *scored, seconds, metrics, version=self._replica.version or 0)
         if lease is None:
-            progress.steps += 1
+            progress.steps = exchange.own_total = progress.steps + 1
             own = {"number": progress.steps, "own_samples": samples, "mark": mark, "length": progress.length}
             computed = msgspec.structs.replace(computed, **own)
         self._link.send(self._peer, computed, lazily=lease is None or len(self._leases) * seconds > 0.15)
@@ -145,6 +150,15 @@ class LoopSession(Session):
                 for _ in progress.unsent[1]:
                     self._exchange.count_step()
             progress.unsent, progress.unsettled = None, 0
+
+    def _is_push_due(self, orders: messages.Orders) -> bool:
+        exchange, steps = self._exchange, self._progress.steps
+        if orders.push_at is None or orders.is_paused or exchange.unpushed:
+            return super()._is_push_due(orders)
+        is_there = steps >= orders.push_at and (self._pushed_at < orders.push_at or exchange.is_between_fragments)
+        if is_due := is_there and exchange.is_clear:
+            self._pushed_at = steps
+        return is_due
 
     def _train(self, orders: messages.Orders) -> bool:
         return False

@@ -32,6 +32,7 @@ class Exchange:
         self.term: int | None = None  # None while the worker waits to be restarted
         self.unpushed: list[int] = []  # batches that the next push names
         self.own_steps: list[int] = []  # the samples of each step since then that had no lease
+        self.own_total = 0  # such steps in all, of this loop
         self._extra = b""
         self._replica, self._incarnation, self._own_codec = replica, incarnation, codec
         self._send, self._meter = send, meter
@@ -67,6 +68,10 @@ class Exchange:
     def is_too_far_ahead(self) -> bool:
         assert self.orders
         return not self.is_clear and self._steps_since[self._turn] >= self.orders.ahead
+
+    @property
+    def is_between_fragments(self) -> bool:
+        return self._turn > 0
 
     def push(self) -> None:
         self._push(self._next_fragment, self._codec)
@@ -132,6 +137,7 @@ class Exchange:
             is_final=is_final,
             own_batches=len(self.own_steps),
             own_samples=sum(self.own_steps),
+            own_total=self.own_total,
             weight=0.0,  # the replica fills in these four
             untouched=[],
             payload_bytes=0,
