@@ -23,6 +23,10 @@ class Downlink:
         self._copies: dict[int, ViewCopy] = {}  # by version
         self._is_copying = False
 
+    @property
+    def round_bytes(self) -> int:
+        return self._log.round_bytes
+
     def place(self, worker: WorkerState, version: int | None, checksum: int) -> None:
         """At the version that it holds. It will pull if the log does not know that one, or if a pull costs less."""
         is_known = version is not None and self._log.knows(version, checksum)

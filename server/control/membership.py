@@ -191,6 +191,8 @@ class Membership:
         orders = pacing.orders_for(worker, self._steering.plan, self._workers, self._pushes.until)
         is_paused = self._lifecycle.is_paused or not self._lifecycle.has_started
         if script := worker.script:
+            if pacing.can_wait_for_updates(worker, orders.steps, self._downlink.round_bytes):
+                orders = msgspec.structs.replace(orders, ahead=0)
             own = {"push_at": script.level.push_at, "settled_edit": script.settled_edit}
             return msgspec.structs.replace(orders, is_paused=is_paused, epochs_done=self._ledger.whole_epochs, **own)
         return msgspec.structs.replace(orders, is_paused=is_paused)

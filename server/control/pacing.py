@@ -37,6 +37,15 @@ def keeps_step(worker: WorkerState, plan: Plan, workers: Workers, update_bytes: 
     return workers.pace_of(worker) <= allowed and transfer_seconds(worker, update_bytes) <= 2 * quickest + allowed
 
 
+def can_wait_for_updates(worker: WorkerState, steps: int, update_bytes: int) -> bool:
+    """A loop that a slower one holds back has the time, and then takes no step on old weights."""
+    if not (worker.script and worker.timing.pace):
+        return False
+    return steps * (worker.script.level.pace - worker.timing.pace / _NEARLY_AS_FAST) > transfer_seconds(
+        worker, update_bytes
+    )
+
+
 def allowed_staleness(worker: WorkerState, plan: Plan, workers: Workers, as_set: int | None) -> float:
     if plan.closing == "batches":
         return math.inf  # a round takes only pushes of its own version

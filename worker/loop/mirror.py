@@ -29,6 +29,10 @@ class Mirror(FlatWeights):
         """Only `land` touches the model."""
         self._newer.update(range(len(self.pieces)) if indices is None else indices)
 
+    def copy_from_model(self) -> None:
+        self.find_parameters()
+        self.take(range(len(self.pieces)))
+
     def land(self, held: Collection[int] = ()) -> None:
         """Give the model its updates, except in the `held` tensors. Call it each time before the loop goes on."""
         for index in sorted(self._newer):
@@ -53,9 +57,11 @@ class Mirror(FlatWeights):
 
     def then_and_now(self, index: int) -> tuple[Tensor, Tensor]:
         """As last seen and as it is, in fp32 or in the model's narrower type."""
-        now = self.parameters[index].data.to(self.device)
-        now = now.float() if now.dtype == torch.float64 else now
-        return self._behind.get(index, self.pieces[index]).to(now), now
+        then, now = self._behind.get(index, self.pieces[index]), self.parameters[index].data
+        if then.dtype == now.dtype == torch.float32 and then.device == now.device:
+            return then, now
+        now = now.to(self.device, torch.float32 if now.dtype == torch.float64 else None)
+        return then.to(now), now
 
     def take(self, indices: Iterable[int]) -> None:
         """What the model's tensors have changed by counts as training."""
