@@ -16,6 +16,7 @@ import msgspec
 import torch
 from torch import nn
 
+from gradwire.algorithms.planning.planner import choose_mode
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.building import copy_model
 from gradwire.core.job.definition import Job
@@ -32,7 +33,6 @@ from gradwire.launch.threads import cpu_threads
 from gradwire.protocol.messages import Lease
 from gradwire.protocol.tokens import Token
 from gradwire.server.callbacks import Callback
-from gradwire.server.planning.planner import choose_mode
 from gradwire.server.preparation import check_settings, with_remembered
 from gradwire.server.server import Server
 from gradwire.server.storage.keys import users_token

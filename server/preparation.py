@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from gradwire.algorithms.planning.planner import choose_mode
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.files import folder_bytes
@@ -34,7 +35,6 @@ from gradwire.protocol.messages import Offer
 from gradwire.server.model.global_model import GlobalModel
 from gradwire.server.model.true_weights import TrueWeights
 from gradwire.server.model_copy import ModelCopy
-from gradwire.server.planning.planner import choose_mode
 from gradwire.server.storage.checkpoints import tensors_of
 from gradwire.server.storage.run_folder import Manifest, RunFolder
 from gradwire.server.storage.safekeeping import Safekeeping, has_large_base, newest_weights

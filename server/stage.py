@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradwire.algorithms.planning.measurements import ModelFacts
 from gradwire.core.errors import PeerError
 from gradwire.core.job.schedule import rate_factor
 from gradwire.core.job.user_code import user_code
@@ -27,7 +28,6 @@ from gradwire.server.model.arithmetic import ModelThread
 from gradwire.server.model.auditing import Auditor
 from gradwire.server.model.guard import Guard
 from gradwire.server.model.update_log import UpdateLog
-from gradwire.server.planning.measurements import ModelFacts
 from gradwire.server.preparation import Preparation
 from gradwire.server.recomputing import Recomputer
 

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from gradwire.algorithms.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.algorithms.planning.planner import make_plan
 from gradwire.compression.lossless import unpack
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import GradwireError, UsageError
@@ -37,8 +39,6 @@ from gradwire.server.data.ledger import Ticket
 from gradwire.server.data.loading import pack_batch
 from gradwire.server.model.arithmetic import Arithmetic
 from gradwire.server.model.requests import AddPush, CloseRound, PushAdded, RoundClosed
-from gradwire.server.planning.measurements import Measurements, ModelFacts, Route
-from gradwire.server.planning.planner import make_plan
 from gradwire.server.preparation import Preparation, check_settings
 from gradwire.server.storage.run_folder import RunFolder
 from gradwire.worker.engine import Result

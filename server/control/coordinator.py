@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from gradwire.algorithms.planning.measurements import ModelFacts
+from gradwire.algorithms.planning.planner import is_all_set
 from gradwire.core import events
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.plan import Plan
@@ -36,8 +38,6 @@ from gradwire.server.data.ledger import Ledger, Ticket
 from gradwire.server.data.progress import Progress
 from gradwire.server.model import requests
 from gradwire.server.model.update_log import UpdateLog
-from gradwire.server.planning.measurements import ModelFacts
-from gradwire.server.planning.planner import is_all_set
 
 TICK_SECONDS = 0.25
 _ASLEEP_SECONDS = 2.0

@@ -8,6 +8,9 @@ from collections import deque
 
 from msgspec import UNSET
 
+from gradwire.algorithms.planning import costs, wording
+from gradwire.algorithms.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.algorithms.planning.planner import Proposal, make_plan
 from gradwire.compression.registry import parse_codec
 from gradwire.core.events import Notice, PlanChanged
 from gradwire.core.plan import Plan
@@ -17,9 +20,6 @@ from gradwire.server.control.actions import Outbox
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger
 from gradwire.server.data.progress import Progress
-from gradwire.server.planning import costs, wording
-from gradwire.server.planning.measurements import Measurements, ModelFacts, Route
-from gradwire.server.planning.planner import Proposal, make_plan
 
 _PLANNING_SECONDS = 0.25
 _LEAST_STAY_SECONDS, _LONGEST_STAY_SECONDS = 1.0, 30.0

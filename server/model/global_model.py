@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.algorithms.merging.merge import Merge, Zeros
+from gradwire.algorithms.merging.rules import start_merge
 from gradwire.compression.codec import NonFiniteError
 from gradwire.compression.delta import Delta, SparseDelta
 from gradwire.compression.registry import parse_codec
@@ -27,8 +29,6 @@ from gradwire.core.model.tensors import digest, digests, raw_bytes
 from gradwire.core.model.weighted_sum import effective_count
 from gradwire.core.plan import Plan
 from gradwire.server.model.checking import Contribution
-from gradwire.server.model.merge_rules import start_merge
-from gradwire.server.model.merging import Merge, Zeros
 from gradwire.server.model.requests import ApplyEdit, Publication, ViewCopy
 from gradwire.server.model.side_effects import SideEffects
 from gradwire.server.model.true_weights import TrueWeights

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradwire
+from gradwire.algorithms.merging import rules
+from gradwire.algorithms.merging.merge import Merge
 from gradwire.core.errors import GradwireError
 from gradwire.core.model import fragments
 from gradwire.core.model.checksum import BLOCK
-from gradwire.server.model import merge_rules
-from gradwire.server.model.merging import Merge
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
 from reference import assert_same_weights
@@ -43,7 +43,7 @@ class Killed(BaseException):
 
 class World:
     def __init__(self, monkeypatch, folder, loops=2, **flags):
-        monkeypatch.setattr(merge_rules, "RULES", (Sum,))
+        monkeypatch.setattr(rules, "RULES", (Sum,))
         self.flags = {"bind": f"127.0.0.1:{free_port()}", "out": folder, "resume": True, "min_workers": loops} | flags
         self.cluster, self.loops, self.taken = Cluster(None, **self.flags), loops, set()
 

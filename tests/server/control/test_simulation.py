@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import gradwire
+from gradwire.algorithms.planning.measurements import ModelFacts
 from gradwire.core.events import Event
 from gradwire.core.job.datasets import Data
 from gradwire.core.job.rates import Schedulers
@@ -35,7 +36,6 @@ from gradwire.server.model.arithmetic import Arithmetic
 from gradwire.server.model.global_model import GlobalModel
 from gradwire.server.model.true_weights import TrueWeights
 from gradwire.server.model.update_log import UpdateLog
-from gradwire.server.planning.measurements import ModelFacts
 from gradwire.worker.engine import Result
 from gradwire.worker.job_session import JobSession
 from gradwire.worker.sync.replica import Replica

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import toy_job
+from gradwire.algorithms.planning.planner import Proposal
 from gradwire.server.control import steering
 from gradwire.server.control.actions import Outbox
-from gradwire.server.planning.planner import Proposal
 from harness import EXACT, MODES, Cluster, read_events, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
 

@@ -1,4 +1,4 @@
-"""What a merge rule is: how the pushes of one round become one vector. merge_rules.py lists the rules."""
+"""What a merge rule is: how the pushes of one round become one vector. rules.py lists the rules."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
 """The merge rules. A round gets the first that suits its plan."""
 
+from gradwire.algorithms.merging.mean import Mean
+from gradwire.algorithms.merging.merge import Merge, Zeros
+from gradwire.algorithms.merging.sender_mean import SenderMean
 from gradwire.core.plan import Plan
-from gradwire.server.model.mean import Mean
-from gradwire.server.model.merging import Merge, Zeros
-from gradwire.server.model.sender_mean import SenderMean
 
 RULES: tuple[type[Merge], ...] = (SenderMean, Mean)
 

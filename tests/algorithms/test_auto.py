@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import toy_job
+from gradwire.algorithms.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.algorithms.planning.planner import make_plan
 from gradwire.cli.main import main
 from gradwire.compression.registry import parse_codec
 from gradwire.core.settings.address import Address
@@ -18,8 +20,6 @@ from gradwire.core.settings.declared import Settings
 from gradwire.core.settings.values import link_figures
 from gradwire.launch.shaper import Shaper
 from gradwire.launch.tools import codec_trials
-from gradwire.server.planning.measurements import Measurements, ModelFacts, Route
-from gradwire.server.planning.planner import make_plan
 from harness import TOY_JOB, Cluster, in_thread, train, wait_until
 
 MBIT = 1e6 / 8

@@ -6,9 +6,9 @@ import math
 
 from msgspec.structs import replace
 
+from gradwire.algorithms.planning.measurements import Measurements
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
-from gradwire.server.planning.measurements import Measurements
 
 _MAX_INNER_SCALE = 3.0  # eight workers are the most that it has been measured with
 _THIN_RATE, _AMPLE_RATE = 0.005, 0.05  # the share of its weights that a worker sends for each step

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradwire.algorithms.merging.mean import Mean
 from gradwire.compression.delta import Delta, DenseDelta, SparseDelta, is_on_host
 from gradwire.core.plan import Plan
-from gradwire.server.model.mean import Mean
 
 _LEAST_SHARE = 0.25  # of the mean push's weight; a lighter push does not get its way by being the only sender
 _STRETCH, _LEAST_VALUES = 1 << 17, 1 << 14  # weights, and the values that make a stretch worth its calls

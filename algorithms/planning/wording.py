@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from gradwire.algorithms.planning.measurements import Route
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
 from gradwire.core.text import format_duration, format_rate
-from gradwire.server.planning.measurements import Route
 
 
 def describe(plan: Plan, reason: str) -> str:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import itertools
 import math
 
+from gradwire.algorithms.planning import costs
+from gradwire.algorithms.planning.costs import Choice
+from gradwire.algorithms.planning.measurements import Measurements, Route
 from gradwire.compression.registry import parse_codec
 from gradwire.core.settings.declared import Settings
-from gradwire.server.planning import costs
-from gradwire.server.planning.costs import Choice
-from gradwire.server.planning.measurements import Measurements, Route
 
 _STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _DENSITIES = (0.1, 0.05, 0.02, 0.014, 0.01, 0.007, 0.005, 0.0035, 0.002, 0.001)  # of pushes

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from gradwire.algorithms.merging.merge import Merge, Zeros
 from gradwire.compression.delta import Delta, SparseDelta
 from gradwire.core.model.weighted_sum import RelativeWeights
 from gradwire.core.plan import Plan
-from gradwire.server.model.merging import Merge, Zeros
 
 
 class Mean(Merge):

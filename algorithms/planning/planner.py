@@ -6,15 +6,15 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from gradwire.algorithms.planning import wording
+from gradwire.algorithms.planning.costs import Choice
+from gradwire.algorithms.planning.measurements import Measurements, Route
+from gradwire.algorithms.planning.recipe import with_recipe
+from gradwire.algorithms.planning.tuning import Estimates
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.plan import Plan
 from gradwire.core.settings.declared import DECLARED, Settings
-from gradwire.server.planning import wording
-from gradwire.server.planning.costs import Choice
-from gradwire.server.planning.measurements import Measurements, Route
-from gradwire.server.planning.recipe import with_recipe
-from gradwire.server.planning.tuning import Estimates
 
 _ONLY_IN = {
     "local_steps": ("local",),

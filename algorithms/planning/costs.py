@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from gradwire.algorithms.planning.measurements import ModelFacts
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
-from gradwire.server.planning.measurements import ModelFacts
 
 _HEADER_BYTES = 100
 _MESSAGE_SECONDS = 3e-4

@@ -6,6 +6,9 @@ from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import toy_job
+from gradwire.algorithms.merging import rules
+from gradwire.algorithms.merging.merge import Merge, Zeros
+from gradwire.algorithms.merging.rules import start_merge
 from gradwire.compression.delta import SparseDelta
 from gradwire.compression.registry import parse_codec
 from gradwire.core.job.building import build_model
@@ -14,9 +17,6 @@ from gradwire.core.model import fragments
 from gradwire.core.model.checksum import BLOCK, Checksum, checksum_value
 from gradwire.core.model.transfer import CPU
 from gradwire.core.plan import Plan
-from gradwire.server.model import merge_rules
-from gradwire.server.model.merge_rules import start_merge
-from gradwire.server.model.merging import Merge, Zeros
 from gradwire.worker.sync import replica
 from harness import MODES, Cluster, read_model, train
 from reference import assert_equals_one_process, cross_entropy, fixed_order
@@ -84,7 +84,7 @@ def test_a_new_merge_rule_needs_only_its_place_in_the_list(monkeypatch):
             return torch.zeros(self._size)
 
     job = toy_job.job(samples=100, optimizer="sgd")
-    monkeypatch.setattr(merge_rules, "RULES", (Standstill, *merge_rules.RULES))
+    monkeypatch.setattr(rules, "RULES", (Standstill, *rules.RULES))
     summary = train(job, mode="local", up="int8")
     assert summary["samples"] == 100
     torch.testing.assert_close(read_model(summary["folder"]), build_model(job, 0).state_dict())

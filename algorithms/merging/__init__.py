@@ -1,0 +1,1 @@
+"""How the pushes of one round become one vector."""

@@ -1,0 +1,1 @@
+"""Adapting an optimizer that was tuned for one machine to several."""
