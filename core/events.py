@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from gradwire.core.records import EventDict, Figures, Finding, Gradient, Memory
+from gradwire.core.records import EventDict, Figures, Finding, Gradient, Memory, Scaling
 
 
 class Event(msgspec.Struct, tag_field="event"):
@@ -39,7 +39,7 @@ class Ended(Event, tag="end"):
 
 class WorkerChanged(Event, tag="worker"):
     worker: str
-    state: Literal["joining", "training", "stalled", "left"]
+    state: Literal["joining", "training", "stalled", "spare", "left"]
     reason: str | UnsetType = UNSET
     person: str | UnsetType = UNSET  # whose invitation it came with
 
@@ -124,6 +124,10 @@ class PlanChanged(Event, tag="plan"):
     plan: str
     reason: str
     text: str | UnsetType = UNSET  # if the user is to be told
+
+
+class ScalingChanged(Event, tag="scaling"):
+    scaling: Scaling
 
 
 class NetworkReport(Event, Figures, tag="network", kw_only=True, omit_defaults=False):

@@ -1,8 +1,18 @@
 """A mode is only a Plan. Server and workers act on its fields and never on the mode's name."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+
+Multiple = Annotated[float, msgspec.Meta(gt=0, le=1e18)]
+
+
+class Scale(msgspec.Struct, frozen=True, array_like=True):
+    """How an optimizer's step differs from the one that it takes on one machine."""
+
+    gain: Multiple = 1.0  # it follows the gradient as far as so many of those steps
+    span: Multiple = 1.0  # its momentum fades as over so many
+    batches: Multiple = 1.0  # in its gradient
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -14,7 +24,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     local_steps: int = 1
     round_batches: int = 1
     staleness: int = 0
-    inner_scale: float = 1.0  # on the job's learning rate, for local steps
+    waits: bool = False  # with local steps: a worker takes none between a push and its update
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
     drift_decay: float = 0.0  # for each step: how far the weights that it trains are drawn back to the view
@@ -24,6 +34,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         detail = {
             "batches": f"{self.round_batches} batches a round",
             "push": f"staleness {self.staleness}",
-            "deadline": f"H={self.local_steps}",
+            "deadline": f"H={self.local_steps}{' and a wait' * self.waits}",
         }[self.closing]
         return f"{self.mode}, {detail}, up {self.up}, down {self.down}"

@@ -139,7 +139,7 @@ class Work(msgspec.Struct, kw_only=True):
 
 class WorkerSnapshot(Work):
     name: str
-    state: str = "joining"  # joining, training, stalled or left
+    state: str = "joining"  # joining, training, stalled, spare or left
     shard: int | None = None
     person: str | None = None  # whose invitation it came with
     view_agrees: bool = False  # its checksum of the whole view is the server's
@@ -201,6 +201,22 @@ class Transfer(msgspec.Struct, frozen=True):
     total: int
 
 
+class Scaling(msgspec.Struct, frozen=True):
+    """How the optimizer is adapted to the workers, and what the planner expects of them."""
+
+    is_on: bool
+    gain: float  # how many of one machine's steps a step of all workers stands for
+    highest_gain: float
+    step_gain: float  # the part that the optimizer gives; a sparse merge gives the rest
+    momentum_power: float
+    limit: str  # of the gain: workers, noise or instability
+    back_offs: int  # since the loss rose
+    unscaled: str  # optimizers that are left alone
+    speed_up: float | None  # to one machine's quality
+    would_another_help: bool | None
+    speed_limit: str
+
+
 class Snapshot(Work):
     job: str
     weights: int  # trained ones
@@ -209,6 +225,7 @@ class Snapshot(Work):
     waiting_for: str = ""
     transfers: list[Transfer] = []
     plan: str = ""
+    scaling: Scaling | None = None
     progress: float = 0.0
     epochs: float = 0.0
     rounds: int = 0

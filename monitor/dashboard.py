@@ -10,7 +10,18 @@ from rich.text import Text
 
 from gradwire.core.records import Points, Snapshot, WorkerSnapshot, compression_ratios
 from gradwire.core.text import format_bytes, format_duration, printable
-from gradwire.monitor.figures import assessments, describe_finding, faults, named, number, ratio, speed, transfer_line
+from gradwire.monitor.figures import (
+    assessments,
+    describe_finding,
+    faults,
+    named,
+    number,
+    outlook,
+    ratio,
+    scaling,
+    speed,
+    transfer_line,
+)
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _GOOD = ("improving", "falling", "compute")
@@ -54,6 +65,8 @@ def _head(run: Snapshot, width: int) -> list[Text]:
         "training": named({"loss": run.loss, **run.metrics}) if run.loss is not None else "",
         "validation": "",
         "speed": speed(run) if run.rates.samples else "",
+        "scaling": scaling(run),
+        "speed-up": outlook(run),
         "compression": f"up {up}, down {down}; {run.pushes} pushes, {run.pushes_refused} refused{agreeing}",
     }
     if run.validation and run.best_validation:

@@ -65,6 +65,8 @@ def overview(run: Snapshot) -> dict[str, str]:
         "Progress": f"{run.progress:.0%} in {format_duration(run.train_seconds)}{left}: {run.epochs:.2f} epochs, "
         f"{run.rounds} rounds, {run.steps} steps, {run.samples} samples{tokens}, {run.shards_covered:.0%} of shards",
         "Plan": f"{run.plan}; learning rate {number(run.lr)}" if run.plan else "",
+        "Scaling": scaling(run),
+        "Speed-up": outlook(run),
         "Loss": f"{number(run.loss)} across workers; {_series(run.losses)}" if run.losses.count else "",
         "Training": f"{named(run.metrics)} (best: {named(run.best_metrics)})" if run.metrics else "",
         "Validation": _validation(run),
@@ -80,6 +82,25 @@ def overview(run: Snapshot) -> dict[str, str]:
         "Server memory": _memory(run.memory) if run.memory.process_bytes else "",
     }
     return {subject: line for subject, line in lines.items() if line}
+
+
+def scaling(run: Snapshot) -> str:
+    if (now := run.scaling) is None or now.highest_gain == 1:
+        return "" if now is None or now.is_on else "none"
+    if now.gain == 1 and now.limit == "workers":
+        return f"none with one worker; a step stood for up to {now.highest_gain:.2g} of one machine's"
+    if now.unscaled:
+        return f"{now.unscaled} is left alone"
+    limit = {"noise": ": the batch is past its useful size", "instability": ": the loss rose"}.get(now.limit, "")
+    applied = f"steps {now.step_gain:.2g}x, momentum^{now.momentum_power:.2g}"
+    return f"a step stands for {now.gain:.2g} of one machine's ({applied}){limit}"
+
+
+def outlook(run: Snapshot) -> str:
+    if (now := run.scaling) is None or now.speed_up is None:
+        return ""
+    another = "would help" if now.would_another_help else f"would not help, because of {now.speed_limit}"
+    return f"about {now.speed_up:g}x expected; another worker {another}"
 
 
 def shares(run: Snapshot) -> str:

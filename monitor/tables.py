@@ -10,7 +10,17 @@ from rich.text import Text
 
 from gradwire.core.records import Snapshot, Validation, WorkerSnapshot, compression_ratio
 from gradwire.core.text import format_bytes, format_duration, printable
-from gradwire.monitor.figures import assessments, describe_finding, faults, number, overview, shares, tables
+from gradwire.monitor.figures import (
+    assessments,
+    describe_finding,
+    faults,
+    number,
+    outlook,
+    overview,
+    scaling,
+    shares,
+    tables,
+)
 
 
 def progress_line(run: Snapshot) -> str:
@@ -43,6 +53,7 @@ def closing_report(run: Snapshot) -> list[Table | str]:
             f"Model traffic: {format_bytes(sent)}, {change} bytes than fp32 both ways at every step "
             f"({format_bytes(sent * ratio)}), pulls aside."
         )
+    lines += [f"{label}: {text}." for label, text in (("Scaling", scaling(run)), ("Speed-up", outlook(run))) if text]
     if any(worker.person for worker in run.workers.values()):
         lines.append(f"Shares of the work: {shares(run)}.")
     if run.stop_reason:

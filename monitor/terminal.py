@@ -134,8 +134,8 @@ def announce(event: EventDict) -> None:
             log.info("resuming at round %d, after %d samples", event["round"], event["samples"])
         case {"event": "worker", "state": "training"}:
             log.info("%s joined", event["worker"])
-        case {"event": "worker", "state": "left" | "stalled"}:
-            log.info("%s %s: %s", event["worker"], event["state"], event["reason"])
+        case {"event": "worker", "state": "left" | "stalled" | "spare"}:
+            log.info("%s %s: %s", event["worker"], event["state"].replace("spare", "stands by"), event["reason"])
         case {"event": "plan", "text": text}:
             log.info("plan: %s", text)
         case {"event": "plan"}:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from typing import Any
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from gradwire.core import clock
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.settings.address import Address
 from gradwire.protocol import limits, messages, obstacles
-from gradwire.protocol.arrivals import filler
+from gradwire.protocol.endpoint import WorkerEnd
 from gradwire.protocol.link import Link, waiting_frames
-from gradwire.protocol.messages import Arrived, Message, Probe, Probed, Pull, Update
 from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame, read_header
 from gradwire.protocol.tokens import Token
 from gradwire.protocol.user_secret import own_keys
@@ -31,12 +30,11 @@ _BROKEN_HANDSHAKE = (
 )
 
 
-class Dialer(Link):
+class Dialer(Link, WorkerEnd):
     def __init__(self, address: Address, timeout: float, token: Token | None = None) -> None:
         """With no token it takes turns as its user, whom a server of theirs knows, and as nobody, for an open one."""
         own = own_keys()
         super().__init__(messages.FROM_SERVER, timeout)
-        self.obstacle = obstacles.SILENT
         self._address = address
         self._tokens = deque([token] if token else [own.token, None] if own else [None])  # the first is in use
         self._has_token = token is not None and token != (own and own.token)
@@ -109,9 +107,7 @@ class Dialer(Link):
             self._attempts = self._broken_handshakes = 0
             self._peer = next(self._peer_ids)
             self._open(self._peer, limits.MAX_SERVER_HEADER_BYTES, now)
-            try:
-                self._transmit(self._peer, frame(Frame.OPEN))
-            except zmq.ZMQError:
+            if not self._transmit(self._peer, frame(Frame.OPEN)):
                 self._close(self._peer, "the connection was lost")
         elif event == zmq.EVENT_CONNECTED:
             self._is_connected = True
@@ -157,9 +153,9 @@ class Dialer(Link):
         self._dealer = self._monitor = self._peer = None
         patient = self._broken_handshakes == 0 and self._attempts > 1
         pause = min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * self._attempts) if patient else _FIRST_PAUSE_SECONDS
-        self._due = time.monotonic() + pause
+        self._due = clock.now() + pause
 
-    def _transmit(self, peer: int, data: bytes) -> None:
+    def _send_frame(self, peer: int, data: bytes) -> None:
         if self._dealer is not None:
             self._dealer.send(data, zmq.NOBLOCK)
 
@@ -173,12 +169,3 @@ class Dialer(Link):
         self._malformed_sessions = in_a_row
         if in_a_row >= _MAX_MALFORMED_SESSIONS:
             self._give_up(GradwireError(f"the server at {self._address} keeps sending what cannot be used: {cause}"))
-
-    def _on_message(self, peer: int, message: Message) -> None:
-        if isinstance(message, Update | Pull):  # from here, so that a long step does not hold up the next update
-            receipt = Arrived(message.version, isinstance(message, Pull))
-            self._queue(peer, receipt, messages.encode(receipt))
-        elif isinstance(message, Probe):
-            size, seconds = self._streams[peer].traffic.arrivals.last_probe
-            answer = Probed(seconds)
-            self._queue(peer, answer, messages.encode(answer, [filler(min(size, limits.MAX_PROBE_BYTES))]))

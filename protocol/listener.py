@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,13 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from gradwire.core import clock
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.settings.address import Address
 from gradwire.protocol import limits, messages
 from gradwire.protocol.doorway import Doorway
-from gradwire.protocol.link import Closed, Link, waiting_frames
+from gradwire.protocol.endpoint import Closed, ServerEnd
+from gradwire.protocol.link import Link, waiting_frames
 from gradwire.protocol.stream import MAX_FRAME_BYTES, Frame, frame, read_header
 from gradwire.protocol.tokens import ServerKeys
 
@@ -27,7 +28,7 @@ class _Caller:
     descriptor: int = field(compare=False)
 
 
-class Listener(Link):
+class Listener(Link, ServerEnd):
     def __init__(self, address: Address, timeout: float, keys: ServerKeys | None = None) -> None:
         resolved = address.resolve()[0]
         super().__init__(messages.FROM_WORKER, timeout)
@@ -58,11 +59,9 @@ class Listener(Link):
         self._doorway.port = self.address.port
 
     def set_guests(self, guests: Mapping[bytes, str]) -> None:
-        """Replace the further public keys that may open a session, and their names. Open sessions go on."""
         self._guests = dict(guests)
 
     def guest_of(self, peer: int) -> str | None:
-        """The name that the peer proved by its key, from its `Opened` until its `Closed` is taken."""
         return self._guest_names.get(peer)
 
     def next_event(self, timeout: float) -> object | None:
@@ -127,7 +126,7 @@ class Listener(Link):
         self._open(peer, limits.MAX_STRANGER_BYTES, now)
         return None
 
-    def _transmit(self, peer: int, data: bytes) -> None:
+    def _send_frame(self, peer: int, data: bytes) -> None:
         self._router.send(self._callers[peer].route, _MORE_NOW)
         self._router.send(data, zmq.NOBLOCK)
 
@@ -137,7 +136,7 @@ class Listener(Link):
     def _on_closed(self, peer: int) -> None:
         caller = self._callers.pop(peer)
         del self._peer_of[caller.route]
-        self._doorway.leave(caller.descriptor, peer, time.monotonic())
+        self._doorway.leave(caller.descriptor, peer, clock.now())
 
 
 _MORE_NOW = int(zmq.SNDMORE | zmq.NOBLOCK)

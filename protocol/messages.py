@@ -22,7 +22,7 @@ from gradwire.core.errors import PeerError
 from gradwire.core.job.datasets import Fingerprint
 from gradwire.core.model.layout import Entry
 from gradwire.core.model.tensors import Buffer
-from gradwire.core.plan import Plan
+from gradwire.core.plan import Plan, Scale
 from gradwire.core.records import MAX_METRICS, Amount, Figures, Memory
 from gradwire.protocol import limits
 
@@ -109,6 +109,7 @@ class ScriptState(msgspec.Struct, array_like=True, frozen=True):
     steps: Count = 0  # on data of its own
     unsettled: Count = 0  # of those; no update had included them when its last connection broke
     done: Count = 0  # the run's batches in its view
+    unscaled: Annotated[str, Meta(max_length=200)] = ""  # its optimizers that the scaling rule does not know
 
 
 class Bookmark(msgspec.Struct, array_like=True, frozen=True):
@@ -231,6 +232,7 @@ class Orders(Message, frozen=True):
     steps: Count  # batches between two pushes of a fragment
     ahead: Count  # while its last push is in flight, compute no more than so many
     until: Count | None = None  # in lockstep: the batches below this number belong to the open round
+    scale: Scale | None = None  # of local steps
     is_paused: bool = False  # also before the start
     epochs_done: Count = 0  # these three are for scripts
     push_at: Count | None = None  # on private data: push all fragments at this step, in place of every `steps`
@@ -349,6 +351,7 @@ class Report(Message, frozen=True):
     metrics: Annotated[dict[Text, tuple[Finite, Amount]], Meta(max_length=MAX_METRICS)] = {}  # (mean, weight)
     epoch: Count = 0  # of the batch that the metrics are from
     bursts: Annotated[list[Burst], Meta(max_length=MAX_BURSTS)] = []
+    busy_cores: Amount = 0.0  # that its process has used, on average
 
 
 class RunFigures(Message, frozen=True):
@@ -397,6 +400,7 @@ class Flush(Message, frozen=True):
 
     lane = Lane.MODEL
     is_final: bool = False
+    free_bytes: Count = 2**18  # that the worker's link carries in no time to speak of
 
 
 class Flushed(Message, frozen=True):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradwire.core import clock
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.events import Checkpointed, Event, Validated
 from gradwire.core.job.user_code import user_code
@@ -57,7 +57,7 @@ class BackgroundWork:
         self._settings, self._layout = prepared.settings, prepared.layout
         self._model, self._model_thread = prepared.global_model, model_thread
         self._is_copying = self._has_saved_in_flush = False
-        self._threads = ThreadPoolExecutor(2, "gradwire-background")
+        self._threads = clock.executor(2, "background")
         self._cancelled = threading.Event()
         self._validating: Future[None] | None = None
         self._writing: Future[None] | None = None
@@ -219,10 +219,10 @@ class BackgroundWork:
             raise outcome
 
     def _validate(self, values: ModelValues, rounds: int, samples: int, epochs: float) -> None:
-        prepared, validator, began = self._prepared, self._prepared.validator, time.monotonic()
+        prepared, validator, began = self._prepared, self._prepared.validator, clock.now()
         if validator is None or (result := validator.run(values, rounds, samples, self._cancelled)) is None:
             return
-        self._validation_seconds = time.monotonic() - began
+        self._validation_seconds = clock.now() - began
         self._post(Validated(rounds, samples, result.loss, result.metrics, epochs, validator.parts))
         if (metric := self._criterion.metric) not in (known := ["loss", *validator.names]):
             raise UsageError(

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 
 import msgspec
 
+from gradwire.core import clock
 from gradwire.core.model.tensors import Buffer, raw_bytes
 from gradwire.protocol import messages
-from gradwire.protocol.link import Received
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.endpoint import Received, ServerEnd
 from gradwire.server.peers import Peers
 from gradwire.server.preparation import Preparation
 
@@ -19,7 +18,7 @@ _PATIENCE_SECONDS = 3.0
 
 def say_farewell(
     prepared: Preparation,
-    link: Listener,
+    link: ServerEnd,
     peers: Peers,
     end: messages.End,
     take_events: Callable[[float], Iterator[object]],
@@ -31,11 +30,11 @@ def say_farewell(
         link.send(peer, end)
     cursors = {peer: connection.worker.cursor for peer, connection in peers.admitted.items()}
     behind = {peer for peer, cursor in cursors.items() if cursor.pulling is not None or cursor.in_transit}
-    began, confirmed = time.monotonic(), 0
-    while peers.admitted and time.monotonic() - began < _PATIENCE_SECONDS * (3 if behind & peers.open else 1):
+    began, confirmed = clock.now(), 0
+    while peers.admitted and clock.now() - began < _PATIENCE_SECONDS * (3 if behind & peers.open else 1):
         arrived = sum(each.traffic.confirmed(messages.Lane.CONTROL) for each in peers.admitted.values())
         if has_weights and arrived != confirmed:
-            began, confirmed = time.monotonic(), arrived
+            began, confirmed = clock.now(), arrived
         for event in take_events(_PATIENCE_SECONDS):
             match event:
                 case Received(message=messages.Knock()):

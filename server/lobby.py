@@ -11,7 +11,7 @@ from gradwire.core.model.layout import Entry, read_tensors
 from gradwire.core.model.tensors import DTYPES
 from gradwire.core.text import format_bytes, printable
 from gradwire.protocol import limits, messages
-from gradwire.protocol.link import Link
+from gradwire.protocol.endpoint import Endpoint
 from gradwire.server.preparation import Preparation
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Lobby:
     """One script at a time uploads its model. Those who knocked meanwhile get the real offer afterwards."""
 
-    def __init__(self, prepared: Preparation, link: Link) -> None:
+    def __init__(self, prepared: Preparation, link: Endpoint) -> None:
         self._prepared, self._link = prepared, link
         self.knocked: set[int] = set()
         self._proposals: dict[int, int] = {}  # peer -> bytes; the first is uploading

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.bundle import Bundle
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.endpoint import ServerEnd
 from gradwire.protocol.tokens import ServerKeys, Token
 from gradwire.server.preparation import Preparation
 from gradwire.server.stage import Stage
@@ -17,7 +17,7 @@ from gradwire.server.storage.mailbox import Mailbox, Reply, Request, reply
 
 class Owner:
     def __init__(
-        self, prepared: Preparation, link: Listener, keys: ServerKeys | None, stop: Callable[[], None]
+        self, prepared: Preparation, link: ServerEnd, keys: ServerKeys | None, stop: Callable[[], None]
     ) -> None:
         self._mailbox, self._guests = Mailbox(prepared.folder.path), Guests(prepared.folder.path)
         self._prepared = prepared

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 
-from gradwire.core import events
+from gradwire.core import clock, events
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.job.bundle import Bundle
 from gradwire.core.model.tensors import Buffer
@@ -16,8 +15,7 @@ from gradwire.core.records import Figures, Snapshot, Transfer
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
 from gradwire.protocol.batches import decode_batch, encode_batch
-from gradwire.protocol.link import Received
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.endpoint import Received, ServerEnd
 from gradwire.server.connections import Connection
 from gradwire.server.owner import Owner
 from gradwire.server.preparation import Preparation
@@ -29,7 +27,7 @@ class Peers:
     def __init__(
         self,
         prepared: Preparation,
-        link: Listener,
+        link: ServerEnd,
         owner: Owner,
         bundle: Bundle | None,
         record: Callable[[events.Event], None],
@@ -75,7 +73,7 @@ class Peers:
         for peer, connection in self.admitted.items():
             connection.time_link()
             if self._link.is_transferring(peer):
-                connection.worker.timing.note_activity(time.monotonic())
+                connection.worker.timing.note_activity(clock.now())
 
     def record_traffic(self) -> None:
         for connection in self.admitted.values():
@@ -112,9 +110,7 @@ class Peers:
             self._with_later_view[peer] = request
             self._link.raise_limit(peer, limits.payload_limit(2 * model.layout.pull_bytes()))
             self._link.send(peer, messages.WantView())
-        elif (traffic := self._link.traffic(peer)) and (
-            worker := coordinator.join(peer, request, time.monotonic(), guest)
-        ):
+        elif (traffic := self._link.traffic(peer)) and (worker := coordinator.join(peer, request, clock.now(), guest)):
             self._link.raise_limit(peer, limits.payload_limit(2 * model.layout.pull_bytes(with_frozen=True)))
             self.admitted[peer] = Connection(worker, traffic)
             if model.extra or model.knobs:
@@ -135,7 +131,7 @@ class Peers:
             raise PeerError("the server has its weights back")
 
     def _hear_worker(self, stage: Stage, connection: Connection, message: messages.Message, body: memoryview) -> None:
-        prepared, coordinator, worker, now = self._prepared, stage.coordinator, connection.worker, time.monotonic()
+        prepared, coordinator, worker, now = self._prepared, stage.coordinator, connection.worker, clock.now()
         match message:
             case messages.Probed():
                 connection.time_link()
@@ -167,10 +163,11 @@ class Peers:
 
     def _on_report(self, stage: Stage, connection: Connection, report: messages.Report, run: Snapshot) -> None:
         connection.time_link(report.bursts)
+        connection.worker.timing.note_load(report.busy_cores)
         if pushes := connection.new_pushes:
             seconds = report.figures.encode_seconds + report.figures.decode_seconds
             stage.coordinator.steering.note_worker_codecs(connection.worker, seconds, pushes)
         for event in connection.events_of(report, self._prepared.layout.trained):
             self._record(event)
-        if figures := connection.run_figures(run, self._prepared.settings.report_every, time.monotonic()):
+        if figures := connection.run_figures(run, self._prepared.settings.report_every, clock.now()):
             self._link.send(connection.worker.peer, figures, lazily=True)

@@ -254,7 +254,7 @@ class Preparation:
             raise UsageError(f"in local mode each worker steps its own optimizer, and {reason}: use --mode sync")
         if reason and mode == "auto":
             log.info("the server takes every step (--mode sync), because %s", reason)
-            self.settings = dataclasses.replace(self.settings, mode="sync")
+            self.settings = dataclasses.replace(self.settings, mode="sync", scaling=self.settings.scaling or "auto")
         elif stepper.schedulers.hidden and mode in ("auto", "local"):
             log.warning(
                 "the scheduler inside optimizer() starts anew on each worker that joins, and on a resume; "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from gradwire.core import clock
 from gradwire.core.job.datasets import seeded
 from gradwire.core.job.loss import prepare, score
 from gradwire.core.job.seeding import derive_seed, load_seed, seed_everything
@@ -108,14 +108,14 @@ def _own_random_state(device: torch.device) -> Iterator[None]:
 
 def _within_limits(copy: ModelCopy) -> contextlib.AbstractContextManager[None]:
     """The server may be a far smaller machine than its workers. It gives up in the middle of the forward pass."""
-    room, deadline = _MEMORY_SHARE * _free_bytes(copy.device), time.monotonic() + _FORWARD_SECONDS
+    room, deadline = _MEMORY_SHARE * _free_bytes(copy.device), clock.now() + _FORWARD_SECONDS
 
     def keep(tensor: Tensor) -> Tensor:
         nonlocal room
         room -= 0 if tensor.is_leaf and tensor.requires_grad else tensor.numel() * tensor.element_size()
         if room < 0:
             raise MemoryError("it needs too much memory")
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise TimeoutError(f"its forward pass takes more than {_FORWARD_SECONDS:g} s")
         return tensor.detach()
 

@@ -16,15 +16,14 @@ from typing import Any
 import psutil
 import torch
 
-from gradwire.core import events
+from gradwire.core import clock, events
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.files import remove, write_json
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.records import EventDict, Memory, Snapshot
 from gradwire.core.settings.address import Address
-from gradwire.protocol import limits, messages
-from gradwire.protocol.link import Closed, Opened, Received
-from gradwire.protocol.listener import Listener
+from gradwire.protocol import limits, messages, network
+from gradwire.protocol.endpoint import Closed, Opened, Received
 from gradwire.server.background import Continuation
 from gradwire.server.callbacks import Callback, Callbacks
 from gradwire.server.control.actions import Deliver, Drop, Send
@@ -73,7 +72,7 @@ class Server:
         self._most_workers: Callable[[], int] | None = None
         self.keys = keys.keys_for_run(self._settings, address, prepared.folder.path)
         with contextlib.ExitStack() as stack:
-            self._link = Listener(address, self._settings.timeout, self.keys)
+            self._link = network.current.get().listen(address, self._settings.timeout, self.keys)
             stack.callback(self._link.close)
             self._resources = stack
             if prepared.has_model:
@@ -255,11 +254,11 @@ class Server:
         self._reserve_time()
         while True:
             stage.feed()
-            for event in self._take_events(coordinator.next_deadline - time.monotonic()):
+            for event in self._take_events(coordinator.next_deadline - clock.now()):
                 self._handle(event)
                 if stage.recovered:
                     return
-            now = time.monotonic()
+            now = clock.now()
             coordinator.advance(now)
             self._act()
             self.has_started |= coordinator.lifecycle.has_started
@@ -355,7 +354,7 @@ class Server:
             self._present.changed = dict.fromkeys(answer.changed) | self._present.changed
             if answer.knobs:
                 self._peers.tell_workers(messages.Extra(answer.knobs))
-        self._coordinator.answered(answer, time.monotonic())
+        self._coordinator.answered(answer, clock.now())
 
     def _handle(self, event: object) -> None:
         coordinator = self._coordinator

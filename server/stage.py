@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch import Tensor
 
-from gradwire.algorithms.planning.measurements import ModelFacts
+from gradwire.algorithms.measurements import ModelFacts
+from gradwire.algorithms.scaling.optimizers import unknown_among
+from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.job.schedule import rate_factor
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.devices import usable_cores
 from gradwire.core.model.layout import read_tensors
-from gradwire.protocol import messages
+from gradwire.protocol import messages, network
 from gradwire.server.background import BackgroundWork, Continuation
 from gradwire.server.control.coordinator import Coordinator
 from gradwire.server.control.leasing import Caching
@@ -50,7 +50,7 @@ class Stage:
         self._is_feeding = False
         if not prepared.source.is_for_scripts or prepared.manifest.recipe.get("shared"):
             self.open_data()
-        self._feeding = ThreadPoolExecutor(1, "gradwire-feeder")
+        self._feeding = clock.executor(1, "feeder")
         self.model_thread = ModelThread(prepared.global_model, post, _make_guard(prepared))
         self.background = BackgroundWork(prepared, self.coordinator, self.model_thread, stats_state, post)
 
@@ -115,10 +115,11 @@ def _make_coordinator(prepared: Preparation, state: dict[str, Any] | None, retur
     version = state["rounds"] if state else 0
     digests = (layout.fingerprint, prepared.frozen_digest, model.buffers_digest())
     steps_locally = prepared.source.is_for_scripts or bool(model.stepper.hooks)
-    machine = (socket.gethostname(), usable_cores())
+    unscaled = unknown_among(model.stepper.optimizers)
+    machine = (network.current.get().host_name(), usable_cores())
     return Coordinator(
         settings,
-        ModelFacts(layout.shapes, model.stepper.is_adaptive, layout.pull_bytes(), steps_locally),
+        ModelFacts(layout.shapes, model.stepper.is_adaptive, layout.pull_bytes(), steps_locally, unscaled),
         UpdateLog(version, model.view_checksum, layout.pull_bytes(), len(model.fragments.parts)),
         Progress(prepared.epochs, settings.max_time, schedule, settings.steps),
         Identity(secrets.token_hex(4), *digests, version, *machine, prepared.source.is_for_scripts),

@@ -6,13 +6,13 @@ import itertools
 import logging
 import math
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from gradwire.core import clock
 from gradwire.core.errors import UsageError
 from gradwire.core.job.datasets import Data
 from gradwire.core.job.definition import Job
@@ -61,12 +61,12 @@ class Validator:
         return {name: value for name, (value, _) in weighted_metrics(returned, 1.0).items()}
 
     def _means(self, cancelled: threading.Event) -> dict[str, float]:
-        job, model, began = self._job, self.copy.model, time.monotonic()
+        job, model, began = self._job, self.copy.model, clock.now()
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)
         parts = np.zeros((_MAX_PARTS, 2))
         for number, (raw, size) in enumerate(self._batches()):
-            if cancelled.is_set() or self._cuts_stream_at(number, time.monotonic() - began):
+            if cancelled.is_set() or self._cuts_stream_at(number, clock.now() - began):
                 break
             batch = prepare(job, raw, self.copy.device, training=False)
             loss, counted, metrics = score(job, model, batch, size).read()

@@ -9,7 +9,7 @@ from gradwire.compression.registry import parse_codec
 from gradwire.core.model.layout import Layout
 from gradwire.protocol import messages
 from gradwire.protocol.dialer import Dialer
-from gradwire.protocol.link import Opened, Received
+from gradwire.protocol.endpoint import Opened, Received
 from harness import PATIENCE
 
 

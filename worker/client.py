@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import logging
 import secrets
-import socket
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
 
 from gradwire.compression.registry import parse_codec
+from gradwire.core import clock
 from gradwire.core.errors import BarredError, GradwireError, PeerError, UsageError
 from gradwire.core.records import Transfer
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import format_duration, printable
-from gradwire.protocol import limits, messages
-from gradwire.protocol.dialer import Dialer
-from gradwire.protocol.link import Closed, Opened, Received
+from gradwire.protocol import limits, messages, network
+from gradwire.protocol.endpoint import Closed, Opened, Received
 from gradwire.protocol.tokens import Token
 from gradwire.worker.session import Session
 from gradwire.worker.sync.replica import Replica
@@ -36,7 +34,8 @@ _MAX_BAD_MESSAGES = 3
 
 class Client(ABC):
     def __init__(self, settings: Settings, device: torch.device) -> None:
-        self.name = settings.name or socket.gethostname()[: limits.MAX_NAME_LENGTH] or "worker"
+        self._host = network.current.get().host_name()
+        self.name = settings.name or self._host[: limits.MAX_NAME_LENGTH] or "worker"
         if len(self.name) > limits.MAX_NAME_LENGTH:
             raise UsageError(f"--name may have at most {limits.MAX_NAME_LENGTH} characters")
         self._settings, self._device = settings, device
@@ -72,7 +71,8 @@ class Client(ABC):
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
-        with contextlib.closing(Dialer(self._address, self._settings.timeout, self._token)) as self._link:
+        dial = network.current.get().dial
+        with contextlib.closing(dial(self._address, self._settings.timeout, self._token)) as self._link:
             self._link.start()
             self._begin_waiting()
             yield
@@ -142,7 +142,7 @@ class Client(ABC):
         model = (replica.layout.fingerprint, replica.frozen_digest, replica.version, replica.view.checksum())
         first_buffers = replica.buffers_digest() if replica.version is None else ""
         own = (has_data, first_buffers, self._codec.spec if self._codec else None)
-        machine = (socket.gethostname(), torch.get_num_threads() if self._device.type == "cpu" else 0)
+        machine = (self._host, torch.get_num_threads() if self._device.type == "cpu" else 0)
         self._link.send(peer, messages.Join(self._id, self.name, *model, *own, *machine, script))
 
     def _say_goodbye(self, with_push: bool = True) -> None:
@@ -163,12 +163,12 @@ class Client(ABC):
     def _wait_to_be_dropped(self, peer: int, session: Session) -> None:
         """The server does that once it has read all that came before the goodbye."""
         patience = max(_GOODBYE_SECONDS, self._settings.timeout if session.flushed_bytes else 0.0)
-        progress, moved_at = session.transfers(), time.monotonic()
-        while self._peer == peer and time.monotonic() - moved_at < patience:
+        progress, moved_at = session.transfers(), clock.now()
+        while self._peer == peer and clock.now() - moved_at < patience:
             if isinstance(event := self._link.next_event(_IDLE_SECONDS), Closed):
                 self._handle(event)
             if (latest := session.transfers()) != progress:
-                progress, moved_at = latest, time.monotonic()
+                progress, moved_at = latest, clock.now()
 
     def _distrust(self, error: PeerError) -> None:
         self._bad_messages += 1
@@ -181,11 +181,11 @@ class Client(ABC):
         self._begin_waiting()
 
     def _begin_waiting(self) -> None:
-        self._alone_since = time.monotonic()
+        self._alone_since = clock.now()
         self._next_notice = self._alone_since + _FIRST_NOTICE_SECONDS
 
     def _tell_of_waiting(self) -> None:
-        now, limit = time.monotonic(), self._settings.give_up_after
+        now, limit = clock.now(), self._settings.give_up_after
         if self._peer is not None:
             return
         if limit and now - self._alone_since > limit:

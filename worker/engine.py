@@ -8,7 +8,6 @@ import itertools
 import logging
 import math
 import platform
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from gradwire.core import clock
 from gradwire.core.errors import UsageError
 from gradwire.core.job.definition import Job
 from gradwire.core.job.dividing import COUPLED, AmbiguousBatchError, couples_samples, slice_batch
@@ -175,14 +175,14 @@ class TorchEngine:
 
     def _attempt(self, parts: list[tuple[Any, int]]) -> Result:
         loss = weight = forward_seconds = 0.0
-        began = time.perf_counter()
+        began = clock.now()
         metrics: dict[str, float] = defaultdict(float)
         unit = None  # the first part's weight, so that an undivided batch needs no scaling at all
         for part, samples in parts:
-            forward_seconds -= time.perf_counter()
+            forward_seconds -= clock.now()
             scored = self._forward(part, samples)
             part_loss, part_weight, part_metrics = scored.read()  # it waits for the device, so the times are true
-            forward_seconds += time.perf_counter()
+            forward_seconds += clock.now()
             if not part_weight:
                 continue
             unit = unit or part_weight
@@ -196,7 +196,7 @@ class TorchEngine:
         gradients = [_scaled(parameter.grad, unit / weight / self._loss_scale) for parameter in self._parameters]
         norm = total_norm([gradient for gradient in gradients if gradient is not None])
         means = {name: total / weight for name, total in metrics.items()}
-        backward_seconds = time.perf_counter() - began - forward_seconds
+        backward_seconds = clock.now() - began - forward_seconds
         return Result(loss / weight, weight, means, gradients, norm, forward_seconds, backward_seconds)
 
     def _warn_of_batch_norm(self) -> None:

@@ -8,7 +8,7 @@ from gradwire.core.model.transfer import CPU
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
-from gradwire.protocol.link import Received
+from gradwire.protocol.endpoint import Received
 from gradwire.worker.client import Client
 
 Fetched = tuple[messages.Code, dict[str, bytes]]

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from gradwire.core import clock
 from gradwire.core.job.loss import prepare, without_training
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.model.modes import modes_kept
@@ -38,15 +38,15 @@ class _Allowance:
 
     @property
     def is_due(self) -> bool:
-        return time.perf_counter() >= self._next
+        return clock.now() >= self._next
 
     @contextlib.contextmanager
     def spending(self, least_gap: float) -> Iterator[None]:
-        began = time.perf_counter()
+        began = clock.now()
         try:
             yield
         finally:
-            self._next = began + max(least_gap, (time.perf_counter() - began) / self._share)
+            self._next = began + max(least_gap, (clock.now() - began) / self._share)
 
 
 class Inspector:

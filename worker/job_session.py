@@ -9,7 +9,7 @@ from gradwire.compression.codec import Codec
 from gradwire.core.errors import UsageError
 from gradwire.core.records import Figures
 from gradwire.protocol import messages
-from gradwire.protocol.link import Link
+from gradwire.protocol.endpoint import Endpoint
 from gradwire.worker.inspector import Inspector
 from gradwire.worker.session import Session
 from gradwire.worker.steps import Done, Outcome, Steps
@@ -24,7 +24,7 @@ class JobSession(Session):
     def __init__(
         self,
         training: Training,
-        link: Link,
+        link: Endpoint,
         peer: int,
         welcome: messages.Welcome,
         codec: Codec | None,
@@ -44,7 +44,7 @@ class JobSession(Session):
         if number is not None and may_compute and not orders.is_paused:
             lease, body = self._leases.pop(number)
             self._last_number, self._must_push, self._lease_bytes[number] = number, False, len(body)
-            outcomes = self._steps.take(lease, body, orders.plan, bool(exchange.unpushed))
+            outcomes = self._steps.take(lease, body, orders, bool(exchange.unpushed))
             if not any(isinstance(outcome, messages.Failed) and outcome.number == number for outcome in outcomes):
                 exchange.count_step()
             self._account_for(outcomes)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
+from gradwire.core import clock
 from gradwire.core.records import Figures
 from gradwire.protocol.stream import Traffic
 
@@ -16,14 +17,21 @@ class Meter:
         self.totals: dict[str, float] = defaultdict(float)
         self.traffic = traffic
         self._taken: dict[str, dict[str, float]] = defaultdict(dict)
+        self._cpu = deque([(time.process_time(), clock.now())], maxlen=8)
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
+        began = clock.now()
         try:
             yield
         finally:
-            self.totals[name] += time.perf_counter() - began
+            self.totals[name] += clock.now() - began
+
+    def busy_cores(self) -> float:
+        """Of the whole process, over about the last few calls."""
+        self._cpu.append((time.process_time(), clock.now()))
+        (used_then, then), (used, now) = self._cpu[0], self._cpu[-1]
+        return (used - used_then) / (now - then) if now > then else 0.0
 
     def take(self, reader: str) -> Figures:
         """What has happened since this reader last asked."""

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import logging
-import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 
+import msgspec
+
 from gradwire.compression.codec import Codec, NonFiniteError
+from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.model.tensors import Buffer, raw_bytes
 from gradwire.core.records import Figures, Transfer
 from gradwire.protocol import messages
 from gradwire.protocol.batches import decode_batch
-from gradwire.protocol.link import Link
+from gradwire.protocol.endpoint import Endpoint
 from gradwire.protocol.messages import Lane
 from gradwire.protocol.stream import Traffic
 from gradwire.worker.meter import Meter
@@ -24,11 +26,14 @@ from gradwire.worker.sync.replica import Decoded, Replica
 log = logging.getLogger(__name__)
 
 _FIRST_REPORT_SECONDS = 0.5  # until the server says otherwise
+_OWN_FLUSH = messages.Flush(is_final=True)
 _NOT_FINITE = "the worker's weights or gradients are no longer finite"
 
 
 class Session(ABC):
-    def __init__(self, replica: Replica, link: Link, peer: int, welcome: messages.Welcome, codec: Codec | None) -> None:
+    def __init__(
+        self, replica: Replica, link: Endpoint, peer: int, welcome: messages.Welcome, codec: Codec | None
+    ) -> None:
         self.meter = Meter(link.traffic(peer) or Traffic())
         self.batches = self.flushed_bytes = 0
         self._replica, self._link, self._peer = replica, link, peer
@@ -74,7 +79,7 @@ class Session(ABC):
 
     def work(self) -> bool:
         """Push or compute once. False if there is nothing to do until the server sends more."""
-        if time.monotonic() - self._reported_at >= self._report_seconds:
+        if clock.now() - self._reported_at >= self._report_seconds:
             self.report()
         self._follow_orders()
         exchange = self._exchange
@@ -89,12 +94,12 @@ class Session(ABC):
             self._give_up_on_weights()
         return True
 
-    def flush(self) -> None:
+    def flush(self, order: messages.Flush = _OWN_FLUSH) -> None:
         """Push everything, the remainder too. It then waits to be restarted."""
         before = self.meter.totals["compressed_bytes"]
         self._settle()
         try:
-            self._exchange.flush()
+            self._exchange.flush(order.free_bytes)
         except NonFiniteError:
             self._give_up_on_weights()
         if (term := self._exchange.term) is not None:
@@ -105,8 +110,9 @@ class Session(ABC):
         self.flushed_bytes = int(self.meter.totals["compressed_bytes"] - before)
 
     def report(self) -> None:
-        self._reported_at = time.monotonic()
-        self._send(self._make_report(self.meter.take("server"), self.meter.traffic.arrivals.take_bursts()))
+        self._reported_at = clock.now()
+        report = self._make_report(self.meter.take("server"), self.meter.traffic.arrivals.take_bursts())
+        self._send(msgspec.structs.replace(report, busy_cores=self.meter.busy_cores()))
 
     @abstractmethod
     def _train(self, orders: messages.Orders) -> bool:
@@ -156,7 +162,7 @@ class Session(ABC):
                 self._exchange.term, self.flushed_bytes = message.term, 0
                 self._send(messages.Ready(message.term))
             case messages.Flush(is_final=True):
-                self.flush()
+                self.flush(message)
             case messages.Flush():
                 self._must_push = True
             case messages.Extra():

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-import time
 import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from gradwire.core import clock
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.job.seeding import derive_seed
 from gradwire.core.model.transfer import Moment
-from gradwire.core.plan import Plan
 from gradwire.protocol import limits
-from gradwire.protocol.messages import Changed, Failed, Lease
+from gradwire.protocol.messages import Changed, Failed, Lease, Orders
 from gradwire.worker.engine import Result, TorchEngine, Unread
 from gradwire.worker.inspector import Inspector
 from gradwire.worker.training import Training
@@ -50,18 +49,18 @@ class Steps:
         self._weight_per_sample = 0.0  # of the last batch that was read
         self._must_read_at_once = True
 
-    def take(self, lease: Lease, body: memoryview, plan: Plan, has_unpushed: bool) -> list[Outcome]:
+    def take(self, lease: Lease, body: memoryview, orders: Orders, has_unpushed: bool) -> list[Outcome]:
         """The batches whose figures are known by now, in their order."""
-        began = time.perf_counter()
+        began, plan = clock.now(), orders.plan
         outcomes: list[Outcome] = []
         batch = None
         try:
             batch, kept = self._training.samples.batch(lease, body)
-            if plan.payload == "change" and (queued := self._start_unread(lease, batch, plan, kept, began)):
+            if plan.payload == "change" and (queued := self._start_unread(lease, batch, orders, kept, began)):
                 outcomes, self._queued = self.read_queued(), queued
                 return outcomes
             outcomes = self.read_queued()
-            began = time.perf_counter() if outcomes else began
+            began = clock.now() if outcomes else began
             result = self._compute(lease, batch)
         except PeerError:
             raise
@@ -71,16 +70,18 @@ class Steps:
             return [*outcomes, self._fault(lease, error, batch, spoiled or isinstance(error, _StepError))]
         if plan.payload == "gradient" and (names := self._replica.frozen.thawed()):
             return [*outcomes, Changed(names)]
-        seconds = time.perf_counter() - began
+        seconds = clock.now() - began
         self._inspector.observe(result, batch, lease.epoch)
-        began = time.perf_counter()  # the inspector's time is no part of the worker's pace
+        began = clock.now()  # the inspector's time is no part of the worker's pace
         try:
-            self._training.absorb(result, plan, lease.rate_factor * plan.inner_scale, lease.position)
+            self._training.absorb(
+                result, plan, self._training.scaler.adaptation(orders.scale, lease.rate_factor), lease.position
+            )
         except UsageError as error:
             return [*outcomes, Failed(lease.term, lease.number, str(error), spoiled=True, is_mistake=True)]
         except Exception:
             return [*outcomes, Failed(lease.term, lease.number, _last_traceback(), spoiled=True)]
-        stepping = time.perf_counter() - began
+        stepping = clock.now() - began
         self._weight_per_sample, self._must_read_at_once = result.weight / max(1, lease.samples), not result.weight
         return [*outcomes, Done(lease, result, seconds + stepping, stepping, kept)]
 
@@ -102,7 +103,7 @@ class Steps:
     def forget(self) -> None:
         self._queued = None
 
-    def _start_unread(self, lease: Lease, batch: Any, plan: Plan, kept: bool, since: float) -> _Queued | None:
+    def _start_unread(self, lease: Lease, batch: Any, orders: Orders, kept: bool, since: float) -> _Queued | None:
         training = self._training
         if self._must_read_at_once or self._inspector.wants_a_look or not isinstance(training.engine, TorchEngine):
             return None
@@ -111,14 +112,16 @@ class Steps:
             return None
         try:
             self._replica.layout.check_buffers()
-            self._replica.before_step(unread.gradients, plan.drift_decay)
+            self._replica.before_step(unread.gradients, orders.plan.drift_decay)
             training.stepper.schedulers.advance_to(lease.position)
-            training.stepper.step_unread(unread.gradients, lease.rate_factor * plan.inner_scale, unread.norm)
+            training.stepper.step_unread(
+                unread.gradients, self._training.scaler.adaptation(orders.scale, lease.rate_factor), unread.norm
+            )
         except Exception as error:
             raise _StepError("the optimizer's step failed") from error
         self._replica.stepped(self._weight_per_sample * lease.samples, unread.gradients)
         unread.gradients = []  # or they would stay in the GPU's memory through the next backward pass
-        return _Queued(lease, unread, began, Moment(training.device), time.perf_counter() - since, kept)
+        return _Queued(lease, unread, began, Moment(training.device), clock.now() - since, kept)
 
     def _compute(self, lease: Lease, batch: Any) -> Result:
         return self._training.engine.compute(batch, lease.samples, self._seed(lease))

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from gradwire.algorithms.scaling.optimizers import Scaler
 from gradwire.core.errors import JobDiffersError, UsageError
 from gradwire.core.job.building import build_model
 from gradwire.core.job.datasets import Data, data_difference
 from gradwire.core.job.definition import Job
+from gradwire.core.job.rates import Adaptation
 from gradwire.core.job.source import JobSource
 from gradwire.core.job.stepper import Stepper
 from gradwire.core.model.layout import Layout, first_difference, move_model
@@ -44,13 +46,14 @@ class Training:
         self.job, layout = build_as_offered(source, offer, settings, device)
         self.model, self.replica = layout.model, Replica(Weights(layout, device))
         self.stepper = Stepper(self.job, self.model, self.replica.weights)
+        self.scaler = Scaler()
         self._stepper_saw: int | None = None  # the checksum of the weights on which the optimizer was built
         own_copy = _verified_copy(self.job, offer) if settings.local_data else None
         self.samples = Samples(SampleCache(settings.cache, offer.data.length or 0), own_copy, offer.seed)
         self._make_engine = make_engine
         self.engine = self._make_engine(self)
 
-    def absorb(self, result: Result, plan: Plan, rate_factor: float, position: int = 0) -> None:
+    def absorb(self, result: Result, plan: Plan, adaptation: Adaptation, position: int = 0) -> None:
         """Add a batch's gradient to the next push, or step with it."""
         if not result.weight:
             return
@@ -60,7 +63,7 @@ class Training:
             return
         self.replica.before_step(result.gradients, plan.drift_decay)
         self.stepper.schedulers.advance_to(position)
-        self.stepper.step(result.gradients, rate_factor, result.norm)
+        self.stepper.step(result.gradients, adaptation, result.norm)
         self.replica.stepped(result.weight, result.gradients)
 
     def repair_optimizer(self) -> None:

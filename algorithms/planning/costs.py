@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
-from gradwire.algorithms.planning.measurements import ModelFacts
+from gradwire.algorithms.algorithm import Choice
+from gradwire.algorithms.measurements import ModelFacts
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
 
-_HEADER_BYTES = 100
+_HEADER_BYTES = 120  # of a push or an update
+_FRAME_BYTES = 42  # that ZeroMQ and its encryption add
+_PAYLOAD_SHARE = 1448 / 1514  # of a full Ethernet frame
+STEP_BYTES = 150  # each way, for a batch's lease, its figures and the receipts
 _MESSAGE_SECONDS = 3e-4
 _PASS_SECONDS = 1e-9  # for each weight: a subtraction, a scan or a checksum
 _SPARSE_SECONDS = 2e-8  # for each value, to encode or to decode and add it
@@ -18,14 +21,11 @@ _DENSE_SECONDS = 2e-9
 SENDING_SECONDS = 3e-9  # for each byte, to frame, encrypt and send it
 ROUND_SECONDS = 1e-3  # for the messages of one push and its update
 
-
-class Choice(NamedTuple):
-    steps: int
-    up: str
-    down: str
-
-
 Codecs = Choice | Plan
+
+
+def wire_bytes(frame_bytes: float) -> float:
+    return (frame_bytes + _FRAME_BYTES) / _PAYLOAD_SHARE
 
 
 @functools.lru_cache(maxsize=128)
@@ -33,18 +33,30 @@ def payload_bytes(model: ModelFacts, spec: str) -> float:
     return parse_codec(spec).bytes_per_weight(model.shapes) * model.size + _HEADER_BYTES * model.fragments
 
 
+@functools.lru_cache(maxsize=128)
+def coding_seconds(model: ModelFacts, spec: str) -> float:
+    """To encode, or to decode and add, with the one pass over the weights that goes with either."""
+    density = parse_codec(spec).density
+    each = _SPARSE_SECONDS * density if density < 1 else _DENSE_SECONDS
+    return _MESSAGE_SECONDS * model.fragments + (each + _PASS_SECONDS) * model.size
+
+
 def worker_seconds(model: ModelFacts, codecs: Codecs, workers: int) -> float:
     """A lone worker's push comes back as its update."""
-    update = _coding_seconds(model, codecs.down) if workers > 1 else 0.0
-    return 2 * _PASS_SECONDS * model.size + _coding_seconds(model, codecs.up) + update
+    return coding_seconds(model, codecs.up) + (
+        coding_seconds(model, codecs.down) if workers > 1 else _PASS_SECONDS * model.size
+    )
+
+
+def adding_seconds(model: ModelFacts, codecs: Codecs) -> float:
+    """Of the server, for one push."""
+    return coding_seconds(model, codecs.up) - _PASS_SECONDS * model.size
+
+
+def closing_seconds(model: ModelFacts, codecs: Codecs) -> float:
+    return 2 * _PASS_SECONDS * model.size + coding_seconds(model, codecs.down)
 
 
 def server_seconds(model: ModelFacts, codecs: Codecs, pushes: int) -> float:
-    update = 2 * _PASS_SECONDS * model.size + _coding_seconds(model, codecs.down) if pushes > 1 else 0.0
-    return _PASS_SECONDS * model.size + pushes * _coding_seconds(model, codecs.up) + update
-
-
-def _coding_seconds(model: ModelFacts, spec: str) -> float:
-    density = parse_codec(spec).density
-    each = _SPARSE_SECONDS * density if density < 1 else _DENSE_SECONDS
-    return _MESSAGE_SECONDS * model.fragments + each * model.size
+    closing = closing_seconds(model, codecs) if pushes > 1 else _PASS_SECONDS * model.size
+    return pushes * adding_seconds(model, codecs) + closing

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
+from gradwire.algorithms.algorithm import Choice
+from gradwire.algorithms.measurements import Measurements, Route
 from gradwire.algorithms.planning import wording
-from gradwire.algorithms.planning.costs import Choice
-from gradwire.algorithms.planning.measurements import Measurements, Route
-from gradwire.algorithms.planning.recipe import with_recipe
 from gradwire.algorithms.planning.tuning import Estimates
+from gradwire.algorithms.registry import ALGORITHMS
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.plan import Plan
@@ -23,10 +22,11 @@ _ONLY_IN = {
     "staleness": ("local", "async"),
     "round_batches": ("sync",),
 }
-_MAX_STALE_STEPS = 32
-_GOOD = Choice(2, "topk:0.01", "topk:0.02")  # the thinnest that is known to cost little quality
-_COSTLY = 1.5  # times the extra steps of that one
-_NEGLIGIBLE_SECONDS = 0.02  # a round; on steps shorter than this, messages cost as much in any mode
+_GOOD = Choice("local", "topk:0.01", "topk:0.02", 2)  # the thinnest that is known to cost little quality
+_COSTLY = 0.85  # of what a step of that one is worth
+# How much sooner another choice must be, so that noise in the measurements changes nothing.
+_BETTER, _BETTER_WHILE_SETTLING = 1.03, 1.3
+_FOR_ANOTHER_MODE = 1.07  # on top: a switch takes a flush, and the optimizer's state stays behind
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,17 @@ def choose_mode(settings: Settings) -> str:
     return mode
 
 
+def is_scaled(settings: Settings) -> bool:
+    """Whoever asks for gradients, or for an outer optimizer, has a recipe in mind, and by default gets just that."""
+    has_outer_step = settings.outer_lr is not None or settings.outer_momentum is not None
+    has_recipe = has_outer_step or choose_mode(settings) in ("sync", "async")
+    return settings.scaling == "auto" if settings.scaling else not has_recipe
+
+
+def is_left_to_gradwire(settings: Settings) -> bool:
+    return choose_mode(settings) == "auto" and not settings.up and not settings.down
+
+
 def is_all_set(settings: Settings) -> bool:
     """Whether no choice depends on the link."""
     return choose_mode(settings) in ("sync", "async") or bool(settings.local_steps and settings.up and settings.down)
@@ -57,43 +68,44 @@ def is_all_set(settings: Settings) -> bool:
 def make_plan(
     settings: Settings, measured: Measurements, current: Plan | None = None, is_settling: bool = False
 ) -> Proposal:
-    """While `current` is settling, only a much better plan replaces it."""
-    mode = choose_mode(settings)
-    # Sparse raw gradients hurt under Adam, so these modes stay dense unless told otherwise.
-    up, down = (parse_codec(spec or "int8").spec for spec in (settings.up, settings.down))
-    batches = settings.round_batches or measured.workers
-    lockstep = Plan(mode="sync", payload="gradient", closing="batches", up=up, down=down, round_batches=batches)
-    if mode == "sync":
-        return Proposal(lockstep)
-    if mode == "async":
-        staleness = _async_staleness(measured, current) if settings.staleness is None else settings.staleness
-        return Proposal(Plan(mode=mode, payload="gradient", closing="push", up=up, down=down, staleness=staleness))
+    """The quickest way to one machine's quality. While `current` is settling, only a much better plan replaces it."""
+
+    def planned(choice: Choice) -> Plan:
+        return ALGORITHMS[choice.mode].plan(choice, settings, measured, current)
+
     if is_all_set(settings):
-        return Proposal(_local_plan(settings, measured, Choice(settings.local_steps or 1, up, down)))
+        mode = "local" if settings.local_steps else choose_mode(settings)
+        return Proposal(planned(_dense(mode, settings)._replace(steps=settings.local_steps or 1)))
     if measured.slowest is None or measured.typical is None:
-        first = Choice(settings.local_steps or _GOOD.steps, settings.up or _GOOD.up, settings.down or _GOOD.down)
-        return Proposal(_local_plan(settings, measured, first), "until the link is measured", is_measured=False)
-    estimates, is_timed = Estimates(measured, measured.slowest), measured.step_seconds is not None
-    is_in_lockstep = current is not None and current.payload == "gradient"
-    is_in_its_place = current is not None and measured.model.steps_locally and current.local_steps <= _GOOD.steps
-    is_kept = is_in_lockstep or is_in_its_place
-    if (
-        mode == "auto"
-        and (is_kept or not is_settling)
-        and _affords(lockstep, measured, estimates, 2.0 if is_kept else 1.0)
-    ):
-        plan = lockstep
-        if measured.model.steps_locally:  # the nearest that local steps come to it
-            choices = (Choice(steps, up, down) for steps in range(1, _GOOD.steps + 1))
-            best = min(choices, key=estimates.cost)
-            kept = Choice(current.local_steps, up, down) if current and is_in_its_place else best
-            plan = _local_plan(settings, measured, _steadied(kept, best, estimates, is_settling))
-        return Proposal(plan, wording.reason_for(estimates.route, measured.step_seconds), is_timed)
-    estimates, choice = _for_the_slowest_worth_serving(settings, measured, measured.slowest, measured.typical)
-    if current and not is_in_lockstep:
-        choice = _steadied(Choice(current.local_steps, current.up, current.down), choice, estimates, is_settling)
-    reason = wording.reason_for(estimates.route, measured.step_seconds)
-    return Proposal(_local_plan(settings, measured, choice), reason, is_timed, _warning(choice, measured, estimates))
+        given = (settings.up or _GOOD.up, settings.down or _GOOD.down, settings.local_steps or _GOOD.steps)
+        return Proposal(planned(Choice("local", *given)), "until the link is measured", is_measured=False)
+    if measured.step_seconds is None and current:
+        estimates, choice = Estimates(measured, measured.slowest), Choice.of(current)
+    else:
+        estimates, choice = _for_the_slowest_worth_serving(settings, measured, measured.slowest, measured.typical)
+    if current and _may_stay(Choice.of(current), choice, settings, estimates, is_settling):
+        choice = Choice.of(current)
+    reason, is_timed = wording.reason_for(estimates.route, measured.step_seconds), measured.step_seconds is not None
+    return Proposal(planned(choice), reason, is_timed, _warning(choice, estimates))
+
+
+def _dense(mode: str, settings: Settings) -> Choice:
+    """Sparse raw gradients hurt under Adam, so they stay dense unless told otherwise."""
+    up, down = (parse_codec(spec or "int8").spec for spec in (settings.up, settings.down))
+    return Choice(mode, up, down)
+
+
+def _allows_lockstep(settings: Settings, measured: Measurements) -> bool:
+    lockstep = _dense("sync", settings)
+    codecs = (parse_codec(lockstep.up), parse_codec(lockstep.down), *measured.own_codecs)
+    is_free = choose_mode(settings) == "auto" and measured.workers > 1 and not measured.model.steps_locally
+    # Caches would save more than the gradients' bytes, and lockstep defeats them.
+    return is_free and all(codec.is_fine for codec in codecs) and measured.cacheable_bytes <= measured.model.size
+
+
+def _best(settings: Settings, estimates: Estimates) -> Choice:
+    lockstep = [_dense("sync", settings)] if _allows_lockstep(settings, estimates.measured) else []
+    return min((*lockstep, *estimates.local_choices(settings)), key=estimates.cost)
 
 
 def _for_the_slowest_worth_serving(
@@ -101,59 +113,28 @@ def _for_the_slowest_worth_serving(
 ) -> tuple[Estimates, Choice]:
     """A link is served unless that costs the others more than its worker adds. A far one may still get thin updates."""
     routes = dict.fromkeys((slowest, dataclasses.replace(slowest, round_trip=typical.round_trip), typical))
-    options = [(each, each.best(settings)) for each in (Estimates(measured, route) for route in routes)]
+    options = [(each, _best(settings, each)) for each in (Estimates(measured, route) for route in routes)]
     allowed = options[-1][0].cost(options[-1][1]) / (1 - 1 / max(2, measured.workers))
-    return next((estimates, choice) for estimates, choice in options if estimates.cost(choice) <= allowed)
+    estimates, choice = next((each, choice) for each, choice in options if each.cost(choice) <= allowed)
+    if choice.mode == "sync" and estimates.route != slowest:  # lockstep would wait for the slowest all the same
+        choice = min(estimates.local_choices(settings), key=estimates.cost)
+    return estimates, choice
 
 
-def _affords(lockstep: Plan, measured: Measurements, estimates: Estimates, slack: float) -> bool:
-    """Whether dense gradients at every step, for which everyone waits, are the quickest way to their quality."""
-    codecs = (parse_codec(lockstep.up), parse_codec(lockstep.down), *measured.own_codecs)
-    if measured.workers == 1 or not all(codec.is_fine for codec in codecs):
+def _may_stay(kept: Choice, best: Choice, settings: Settings, estimates: Estimates, is_settling: bool) -> bool:
+    measured = estimates.measured
+    if kept.steps > max(best.steps, 1.5 * estimates.most_steps) or (kept.waits and measured.workers == 1):
         return False
-    if measured.cacheable_bytes > measured.model.size:  # caches would save more than that, and lockstep defeats them
+    if kept.mode == "sync" and not (_allows_lockstep(settings, measured) and estimates.route == measured.slowest):
         return False
-    step, link = estimates.step, estimates.route.round_trip + sum(estimates.link_seconds(lockstep))
-    waiting = link + estimates.worker_seconds(lockstep) + estimates.server_seconds(lockstep)
-    is_even = measured.straggling <= slack * (step / 2 + _NEGLIGIBLE_SECONDS / 4)
-    is_carried = link <= slack * max(step, _NEGLIGIBLE_SECONDS) / 2
-    return is_even and is_carried and waiting <= slack**2 * max(step / 2, _NEGLIGIBLE_SECONDS)
+    margin = (_BETTER_WHILE_SETTLING if is_settling else _BETTER) * (_FOR_ANOTHER_MODE if kept.mode != best.mode else 1)
+    return estimates.cost(kept) <= margin * estimates.cost(best)
 
 
-def _steadied(kept: Choice, best: Choice, estimates: Estimates, is_settling: bool) -> Choice:
-    """Noise in the measurements must change nothing."""
-    if kept.steps > max(best.steps, 1.5 * estimates.most_steps):
-        return best
-    now, then = estimates.cost(kept), estimates.cost(best)
-    is_worth_it = now > 1.4 * then if is_settling else now - 1 > 1.25 * (then - 1) + 0.005
-    return best if is_worth_it else kept
-
-
-def _warning(choice: Choice, measured: Measurements, estimates: Estimates) -> str | None:
+def _warning(choice: Choice, estimates: Estimates) -> str | None:
     route, room = estimates.route, _GOOD.steps * estimates.step
     up, down = estimates.link_seconds(_GOOD)
-    is_forced = route.round_trip + up + down > room
-    if measured.workers == 1 or not is_forced or estimates.extra_steps(choice) < _COSTLY * estimates.extra_steps(_GOOD):
+    is_forced = estimates.measured.workers > 1 and route.round_trip + up + down > room
+    if not is_forced or estimates.worth(choice) > _COSTLY * estimates.worth(_GOOD):
         return None
     return wording.warning_for(choice.steps, choice.up, route, is_latency=route.round_trip > up + down)
-
-
-def _async_staleness(measured: Measurements, current: Plan | None) -> int:
-    """In powers of two, so that it does not flicker with the workers' pace."""
-    staleness: int = 2 ** math.ceil(math.log2(3 * measured.pushes_per_slowest_step))
-    return current.staleness if current and staleness <= current.staleness <= 2 * staleness else staleness
-
-
-def _local_plan(settings: Settings, measured: Measurements, choice: Choice) -> Plan:
-    plan = Plan(
-        mode="local",
-        payload="change",
-        closing="deadline",
-        up=choice.up,
-        down=choice.down,
-        local_steps=choice.steps,
-        staleness=max(4, _MAX_STALE_STEPS // choice.steps) if settings.staleness is None else settings.staleness,
-        outer_lr=settings.outer_lr or 1.0,
-        outer_momentum=settings.outer_momentum or 0.0,
-    )
-    return with_recipe(plan, measured) if settings.outer_lr is None and settings.outer_momentum is None else plan

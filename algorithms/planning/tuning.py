@@ -1,89 +1,93 @@
-"""Choosing H and the codecs for local steps: the least time for each step, times the steps that quality then takes.
-
-For the same bytes, short and sparse rounds beat long and dense ones. docs/performance.md has the measurements.
-"""
+"""How long a choice takes to reach one machine's quality: its time for a step, over what such a step is worth."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 
-from gradwire.algorithms.planning import costs
-from gradwire.algorithms.planning.costs import Choice
-from gradwire.algorithms.planning.measurements import Measurements, Route
+from gradwire.algorithms.algorithm import Choice
+from gradwire.algorithms.measurements import Measurements, Route
+from gradwire.algorithms.planning import costs, quality
 from gradwire.compression.registry import parse_codec
 from gradwire.core.settings.declared import Settings
 
 _STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_DENSITIES = (0.1, 0.05, 0.02, 0.014, 0.01, 0.007, 0.005, 0.0035, 0.002, 0.001)  # of pushes
+_DENSITIES = (0.1, 0.05, 0.03, 0.02, 0.014, 0.01, 0.007, 0.005, 0.0035, 0.002, 0.001)  # of pushes
 _LEAST_ROUNDS = 32
 _LONGEST_LONE_SECONDS = 30.0  # a round's work is what a killed worker loses
 _BUSY_SHARE = 0.8  # of a round, for the link or the server; the rest is slack for jitter
 _ASSUMED_STEP_SECONDS = 0.02
 _ASSUMED_SECONDS_PER_WEIGHT = 2e-9
-
-# Extra steps to reach the loss of dense training, as a share, with four workers.
-_PER_LOCAL_STEP = 0.05
-_FOR_HOLDING_BACK = 0.012  # times the root of H / density, the steps between two sendings of a weight
-_WHEN_ALONE = 0.005  # of all that: a lone worker loses no quality, but the server's copy lags
+_WHEN_ALONE = 2.5e-4  # for each step of a round: a lone worker loses no quality, but the server's copy lags
 
 
 class Estimates:
     def __init__(self, measured: Measurements, route: Route) -> None:
-        self._measured, self._model, self.route = measured, measured.model, route
+        self.measured, self._model, self.route = measured, measured.model, route
         assumed = max(_ASSUMED_STEP_SECONDS, _ASSUMED_SECONDS_PER_WEIGHT * measured.model.size)
         self.step = measured.step_seconds or assumed
-        self._times: dict[tuple[str, str], tuple[float, float]] = {}
+        self._times: dict[tuple[str, str], tuple[float, float, float]] = {}
 
     @property
     def most_steps(self) -> float:
-        most = max(1.0, self._measured.run_steps / _LEAST_ROUNDS)
-        return most if self._measured.workers > 1 else min(most, max(1.0, _LONGEST_LONE_SECONDS / self.step))
+        most = max(1.0, self.measured.run_steps / _LEAST_ROUNDS)
+        return most if self.measured.workers > 1 else min(most, max(1.0, _LONGEST_LONE_SECONDS / self.step))
 
-    def best(self, settings: Settings) -> Choice:
+    def local_choices(self, settings: Settings) -> Iterator[Choice]:
         lengths = [settings.local_steps] if settings.local_steps else [h for h in _STEPS if h <= self.most_steps]
-        pairs = _codec_pairs(settings, self._measured.workers)
-        return min((Choice(steps, *pair) for steps, pair in itertools.product(lengths, pairs)), key=self.cost)
+        may_wait = self.measured.workers > 1 and self._model.fragments == 1  # fragments are there to hide the link
+        for steps, pair in itertools.product(lengths, _codec_pairs(settings, self.measured.workers)):
+            yield Choice("local", *pair, steps)
+            if may_wait and steps == 1:
+                yield Choice("local", *pair, steps, waits=True)
 
     def cost(self, choice: Choice) -> float:
-        """The time to dense quality, where 1 is that of dense training on a link that costs nothing."""
-        if (choice.up, choice.down) not in self._times:
-            own = self.worker_seconds(choice) + self._measured.server_share * self.server_seconds(choice)
-            hidden = self._hidden_seconds(choice)
-            if self._model.fragments > 1:  # its codecs may run beside the steps, so only the steps hide the link
-                hidden = max(hidden, own + self.route.round_trip + sum(self.link_seconds(choice)))
-            self._times[choice.up, choice.down] = (own, hidden)
-        own, hidden = self._times[choice.up, choice.down]
-        computing = choice.steps * self.step
-        return max(computing + own, hidden) / computing * (1 + self.extra_steps(choice))
-
-    def extra_steps(self, choice: Choice) -> float:
-        """What is at stake is the work of the other workers."""
+        """The time to one machine's quality, where 1 is that of the fastest worker alone."""
+        cost = self.step_seconds(choice) / self.step / self.worth(choice)
+        if self.measured.workers > 1:
+            return cost
         density = min(parse_codec(choice.up).density, parse_codec(choice.down).density)
-        others, extra = self._measured.workers - 1, _PER_LOCAL_STEP * (choice.steps - 1)
-        if not others:
-            return _WHEN_ALONE * (extra + (density < 1) * (2 + 0.01 / density))
-        return others / 3 * (extra + (density < 1) * _FOR_HOLDING_BACK * math.sqrt(choice.steps / density))
+        return cost * (1 + _WHEN_ALONE * (choice.steps - 1 + (density < 1) * (40 + 0.2 / density)))
+
+    def worth(self, choice: Choice) -> float:
+        """Of a step of the fastest worker, and of what the others do meanwhile."""
+        wait = 0.0 if choice.waits or choice.mode == "sync" else self._seconds(choice)[1]
+        return quality.worth(choice, self.measured, min(choice.steps, math.ceil(wait / self.step)))
+
+    def step_seconds(self, choice: Choice) -> float:
+        """Of the fastest worker, with its share of a round's work and waiting."""
+        own, wait, busiest = self._seconds(choice)
+        computing = choice.steps * self.step
+        if (choice.waits or choice.mode == "sync") and self.measured.workers > 1:
+            return (computing + self.measured.straggling + self.worker_seconds(choice) + wait) / choice.steps
+        if self._model.fragments > 1:  # its codecs may run beside the steps, so only the steps hide the link
+            busiest = max(busiest, own + self.route.round_trip + sum(self.link_seconds(choice)))
+        return max(computing + own, wait + self.worker_seconds(choice), busiest) / choice.steps
 
     def link_seconds(self, codecs: costs.Codecs) -> tuple[float, float]:
         """Up and down."""
-        up, down = (costs.payload_bytes(self._model, spec) for spec in (codecs.up, codecs.down))
+        sizes = (costs.payload_bytes(self._model, spec) + costs.STEP_BYTES for spec in (codecs.up, codecs.down))
+        up, down = sizes
         return up / self.route.up_rate, down / self.route.down_rate
 
     def worker_seconds(self, codecs: costs.Codecs) -> float:
-        coding = self._measured.worker_slowness * costs.worker_seconds(self._model, codecs, self._measured.workers)
+        coding = self.measured.worker_slowness * costs.worker_seconds(self._model, codecs, self.measured.workers)
         return coding + self._sending_seconds(codecs)
 
     def server_seconds(self, codecs: costs.Codecs) -> float:
-        workers = self._measured.workers
-        coding = self._measured.server_slowness * costs.server_seconds(self._model, codecs, workers)
+        workers = self.measured.workers
+        coding = self.measured.server_slowness * costs.server_seconds(self._model, codecs, workers)
         return coding + workers * self._sending_seconds(codecs)
 
-    def _hidden_seconds(self, codecs: costs.Codecs) -> float:
-        """What the steps of a round must cover: the wait for each fragment's update, and the busiest stage."""
-        (up, down), server = self.link_seconds(codecs), self.server_seconds(codecs)
-        wait = self.route.round_trip + (up + server + down) / self._model.fragments
-        return max(wait, max(up, server, down / self.route.spare) / _BUSY_SHARE)
+    def _seconds(self, codecs: costs.Codecs) -> tuple[float, float, float]:
+        """Of a round: what it takes from a worker, the wait for each fragment's update, and the busiest stage."""
+        if (key := (codecs.up, codecs.down)) not in self._times:
+            (up, down), server = self.link_seconds(codecs), self.server_seconds(codecs)
+            own = self.worker_seconds(codecs) + self.measured.server_share * server
+            wait = self.route.round_trip + (up + server + down) / self._model.fragments
+            self._times[key] = own, wait, max(up, server, down / self.route.spare) / _BUSY_SHARE
+        return self._times[key]
 
     def _sending_seconds(self, codecs: costs.Codecs) -> float:
         sent = costs.payload_bytes(self._model, codecs.up) + costs.payload_bytes(self._model, codecs.down)

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from gradwire.algorithms.planning.measurements import Route
+from gradwire.algorithms.measurements import Route
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
 from gradwire.core.text import format_duration, format_rate
+
+LIMITS = {
+    "compute": "the workers' own speed",
+    "link": "the link",
+    "data": "the batches that the link must carry",
+    "rounds": "the time that codecs and the server take for each round",
+    "noise": "a batch that is past its useful size",
+    "steps": "a run that has too few steps to share out",
+}
 
 
 def describe(plan: Plan, reason: str) -> str:
     if plan.payload == "gradient":
         waiting = "at every step" if plan.closing == "batches" else "without waiting for each other"
         return f"workers send {_amount(plan.up, 'gradients')} {waiting} ({reason})"
-    return f"workers send {_amount(plan.up, 'changes')} {_every(plan.local_steps)} ({reason})"
+    waiting = ", and wait for the update" if plan.waits else ""
+    return f"workers send {_amount(plan.up, 'changes')} {_every(plan.local_steps)}{waiting} ({reason})"
 
 
 def reason_for(route: Route, step_seconds: float | None) -> str:
@@ -29,9 +39,23 @@ def warning_for(steps: int, up: str, route: Route, is_latency: bool) -> str:
         remedy += ", --local-data" if route.spare < 0.5 else ""
     return (
         f"{cause} lets workers send only {_amount(up, 'changes')} {_every(steps)}, which costs quality: expect "
-        "a higher loss than dense training reaches in as many steps. "
+        "a higher loss than one machine reaches on the same samples. "
         f"Larger batches, {remedy} or a longer run would help."
     )
+
+
+def left_alone(optimizers: str) -> str:
+    return (
+        f"gradwire does not know how to scale {optimizers} to several workers, and leaves it alone, so they gain "
+        "less. It scales SGD, Adam, AdamW, Lion and Muon."
+    )
+
+
+def too_thin(workers: int, wanted: int, route: Route, speed_up: float) -> str:
+    link = f"A link of {format_rate(min(route.up_rate, route.down_rate))} for each worker"
+    pace = f"{workers} workers would reach one machine's quality at {speed_up:.0%} of its speed"
+    action = f"Only {wanted} will train, and the others stand by. " if wanted < workers else ""
+    return f"{link} is too thin to help: {pace}. {action}Larger batches, --local-data or a faster link would help."
 
 
 def _amount(spec: str, what: str) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import threading
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from gradwire.core import clock
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.definition import Job
 from gradwire.core.job.seeding import seed_everything
@@ -133,8 +133,8 @@ class Data:
         """Hash as much as about a second allows, or the same batches as `like` did."""
         if like is None and len({self._hash(batch_size, lambda count: count < 1)[1] for _ in range(2)}) > 1:
             return Fingerprint(self.length, *self._hash(batch_size, lambda _: False))
-        until = time.monotonic() + _FINGERPRINT_SECONDS
-        wanted = (lambda count: count < like.batches) if like else (lambda count: not count or time.monotonic() < until)
+        until = clock.now() + _FINGERPRINT_SECONDS
+        wanted = (lambda count: count < like.batches) if like else (lambda count: not count or clock.now() < until)
         return Fingerprint(self.length, *self._hash(batch_size, wanted))
 
     def sample_batch(self) -> Any:

@@ -1,11 +1,11 @@
-"""An optimizer's learning rates: scaling them for one step, and the torch schedulers that set them."""
+"""An optimizer's settings: overriding them for one step, and the torch schedulers that set its rates."""
 
 import contextlib
 import functools
 import gc
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradwire.core.errors import UsageError
+
+Group = dict[str, Any]
+Override = tuple[Group, str, Any]  # a key of one of `param_groups`, and its value for one step
+Adaptation = Callable[[Any], Iterable[Override]]  # of an optimizer
 
 
 def is_adaptive(optimizers: Sequence[Optimizer]) -> bool:
@@ -51,19 +55,25 @@ def innermost(optimizer: Any) -> Any:
     return wrapped_by(optimizer)[-1]
 
 
+def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[Override]:
+    for group in optimizer.param_groups if factor != 1 else ():
+        if group.get("lr") is not None:
+            yield group, "lr", group["lr"] * factor
+
+
 @contextlib.contextmanager
-def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
-    """For one step. The rates are the user's again before their hooks run, since one may step a scheduler."""
-    groups = [group for group in optimizer.param_groups if group.get("lr") is not None] if factor != 1 else []
-    changed = [(group, group["lr"], group["lr"] * factor) for group in groups]
+def overridden(optimizer: Optimizer, overrides: Iterable[Override]) -> Iterator[None]:
+    """For one step. The values are the user's again before their hooks run, since one may step a scheduler."""
+    changed: list[tuple[Group, str, Any, Any]] = []
 
     def restore(*_: Any) -> None:
         while changed:
-            group, own, scaled = changed.pop()
-            group["lr"] = own if group["lr"] is scaled else group["lr"]
+            group, key, own, ours = changed.pop()
+            group[key] = own if group[key] is ours else group[key]
 
-    for group, _, scaled in changed:
-        group["lr"] = scaled
+    for group, key, value in overrides:  # one by one, so that a later one builds on those before
+        changed.append((group, key, group[key], value))
+        group[key] = value
     with contextlib.ExitStack() as stack:
         stack.callback(restore)
         if changed and (hooks := getattr(optimizer, "_optimizer_step_post_hooks", None)):

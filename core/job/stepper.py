@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradwire.core.job.building import build_optimizers, check_holdings
 from gradwire.core.job.definition import Job
 from gradwire.core.job.optimizer_state import OptimizerState
-from gradwire.core.job.rates import Schedulers, is_adaptive, scaled_rates
+from gradwire.core.job.rates import Adaptation, Schedulers, is_adaptive, overridden
 from gradwire.core.model.norms import total_norm
 from gradwire.core.model.weights import Weights
 
@@ -26,31 +26,31 @@ class Stepper:
         self.weights = weights  # replaced when frozen ones join them
         self._model, self._clip, self._after_step, self._exports = model, job.clip, job.after_step, job.export
         with weights.in_fp32():
-            self._optimizers, schedulers = build_optimizers(job, model)
+            self.optimizers, schedulers = build_optimizers(job, model)
             self._switch("train")
-        check_holdings(self._optimizers, model)
-        self.schedulers = Schedulers(self._optimizers, schedulers)
-        self._states = [OptimizerState(optimizer) for optimizer in self._optimizers]
-        sparse = (optimizer for optimizer in self._optimizers if isinstance(optimizer, torch.optim.SparseAdam))
+        check_holdings(self.optimizers, model)
+        self.schedulers = Schedulers(self.optimizers, schedulers)
+        self._states = [OptimizerState(optimizer) for optimizer in self.optimizers]
+        sparse = (optimizer for optimizer in self.optimizers if isinstance(optimizer, torch.optim.SparseAdam))
         self._sparse = {id(p) for optimizer in sparse for group in optimizer.param_groups for p in group["params"]}
-        self.is_adaptive = is_adaptive(self._optimizers)
+        self.is_adaptive = is_adaptive(self.optimizers)
         self.has_stepped = False
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             # On CUDA the fused kernel wants its step counts on the device, and earlier state has them on the host.
             if weights.device.type == "cpu" or (weights.device.type == "cuda" and not _state_of(optimizer)):
                 fuse(optimizer)
 
     @property
     def kind(self) -> str:
-        return "+".join(type(optimizer).__name__ for optimizer in self._optimizers)
+        return "+".join(type(optimizer).__name__ for optimizer in self.optimizers)
 
     @property
     def rate(self) -> float:
-        return float(self._optimizers[0].param_groups[0].get("lr") or 0.0)
+        return float(self.optimizers[0].param_groups[0].get("lr") or 0.0)
 
     @property
     def hooks(self) -> list[Callable[..., Any]]:
-        found = [hook for each in self._optimizers for kind in _HOOKS for hook in getattr(each, kind, {}).values()]
+        found = [hook for each in self.optimizers for kind in _HOOKS for hook in getattr(each, kind, {}).values()]
         return [*found, *filter(None, [self._after_step])]
 
     @property
@@ -60,11 +60,11 @@ class Stepper:
 
     @property
     def is_torchs(self) -> bool:
-        return all(type(each).__module__.startswith("torch.") for each in self._optimizers)
+        return all(type(each).__module__.startswith("torch.") for each in self.optimizers)
 
     @property
     def has_eval_mode(self) -> bool:
-        return any(callable(getattr(optimizer, "eval", None)) for optimizer in self._optimizers)
+        return any(callable(getattr(optimizer, "eval", None)) for optimizer in self.optimizers)
 
     def why_on_server(self) -> str | None:
         """What the saved model would lack if workers took the steps."""
@@ -78,7 +78,7 @@ class Stepper:
                     return f"a step hook uses `{name}`, a module outside the model, which export() may need"
         return None
 
-    def step(self, gradients: Sequence[Tensor | None], rate_factor: float, norm: float | None = None) -> None:
+    def step(self, gradients: Sequence[Tensor | None], adaptation: Adaptation, norm: float | None = None) -> None:
         """`None` marks a tensor that had no gradient: it stays where it is, weight decay included."""
         present = [gradient for gradient in gradients if gradient is not None]
         if self._clip is not None:
@@ -86,25 +86,25 @@ class Stepper:
             if scale < 1:
                 for gradient in present:
                     gradient.mul_(scale)
-        self._apply(gradients, rate_factor)
+        self._apply(gradients, adaptation)
 
-    def step_unread(self, gradients: Sequence[Tensor | None], rate_factor: float, norm: Tensor) -> None:
+    def step_unread(self, gradients: Sequence[Tensor | None], adaptation: Adaptation, norm: Tensor) -> None:
         """`step` for a norm that is still on the device. If that is not finite, the gradients count for nothing."""
-        is_bad, (optimizer, *others) = ~norm.isfinite(), self._optimizers
+        is_bad, (optimizer, *others) = ~norm.isfinite(), self.optimizers
         divisor = None if self._clip is None else ((norm + 1e-6) / self._clip).clamp_(min=1)
         is_fused = type(optimizer) in _FUSABLE and all(group["fused"] for group in optimizer.param_groups)
         if is_fused and not others and not self.hooks:
             # How GradScaler tells a fused kernel to divide the gradients, or to skip the step.
             vars(optimizer).update(grad_scale=divisor, found_inf=is_bad.float())
             try:
-                self._apply(gradients, rate_factor)
+                self._apply(gradients, adaptation)
             finally:
                 del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
             return
         for gradient in (gradient for gradient in gradients if gradient is not None):
             values = gradient._values() if gradient.is_sparse else gradient
             (values if divisor is None else values.div_(divisor)).masked_fill_(is_bad, 0.0)
-        self._apply(gradients, rate_factor)
+        self._apply(gradients, adaptation)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Stepper:
                 self.weights.write(trained)  # the way back rounds
 
     def is_finite(self) -> bool:
-        states = (state for each in self._optimizers for state in _state_of(each).values() if isinstance(state, dict))
+        states = (state for each in self.optimizers for state in _state_of(each).values() if isinstance(state, dict))
         return all(value.isfinite().all() for state in states for value in state.values() if isinstance(value, Tensor))
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,14 +138,14 @@ class Stepper:
             if "optimizers" not in state:
                 self._load_format_1(state)
                 return
-            for optimizer, own, saved in zip(self._optimizers, self._states, state["optimizers"], strict=True):
+            for optimizer, own, saved in zip(self.optimizers, self._states, state["optimizers"], strict=True):
                 own.load(saved, kept=("lr",) if self.schedulers.drives(optimizer) else ())
         for scheduler, (epoch, count) in zip(self.schedulers.hidden, state["schedulers"], strict=False):
             vars(scheduler).update({} if epoch is None else {"last_epoch": epoch, "_step_count": count})
 
     def _load_format_1(self, state: dict[int, Any]) -> None:
         """It has one optimizer's `state`, and numbers the trained weights alone."""
-        optimizer, trained = self._optimizers[0], set(map(id, self.weights.parameters))
+        optimizer, trained = self.optimizers[0], set(map(id, self.weights.parameters))
         held = (weight for group in optimizer.param_groups for weight in group["params"])
         places = [place for place, weight in enumerate(held) if id(weight) in trained]
         optimizer.load_state_dict({**optimizer.state_dict(), "state": {places[i]: each for i, each in state.items()}})
@@ -155,19 +155,19 @@ class Stepper:
         """Adagrad makes its state at once, and that of a frozen base would fill every checkpoint."""
         layout = self.weights.layout
         frozen = layout.tensors(layout.frozen)
-        taken = [(each, p, each.state.pop(p)) for each in self._optimizers for p in frozen if p in _state_of(each)]
+        taken = [(each, p, each.state.pop(p)) for each in self.optimizers for p in frozen if p in _state_of(each)]
         try:
             yield
         finally:
             for optimizer, weight, state in taken:
                 optimizer.state[weight] = state
 
-    def _apply(self, gradients: Sequence[Tensor | None], rate_factor: float) -> None:
+    def _apply(self, gradients: Sequence[Tensor | None], adaptation: Adaptation) -> None:
         with self.weights.in_fp32():
             for parameter, gradient in zip(self.weights.parameters, gradients, strict=True):
                 parameter.grad = None if gradient is None else self._in_expected_form(parameter, gradient)
-            for optimizer in self._optimizers:
-                with scaled_rates(optimizer, rate_factor):
+            for optimizer in self.optimizers:
+                with overridden(optimizer, adaptation(optimizer)):
                     optimizer.step()
         if not self.has_stepped and not self.is_torchs:
             self.state_dict()  # so that what cannot be stored is told now, and not at the first checkpoint
@@ -178,7 +178,7 @@ class Stepper:
             self.weights.copy_from_model()
 
     def _switch(self, mode: str) -> None:
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             if callable(switch := getattr(optimizer, mode, None)):
                 switch()
 

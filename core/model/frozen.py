@@ -1,12 +1,12 @@
 """Noticing that frozen weights thaw or move, as a backbone or an EMA teacher does. They then join the trained ones."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from gradwire.core import clock
 from gradwire.core.errors import UsageError
 from gradwire.core.model.layout import Layout, plain_name
 from gradwire.core.model.tensors import octets
@@ -44,7 +44,7 @@ class FrozenWatch:
 
     def changed(self, thorough: bool = False) -> list[str]:
         """A write through `.data` leaves no mark, so the values are also read as often as their size allows."""
-        frozen, began = self._layout.frozen, time.perf_counter()
+        frozen, began = self._layout.frozen, clock.now()
         tensors = self._layout.tensors(frozen)
         marks, self._marks = self._marks, _marks(tensors)
         if (
@@ -61,7 +61,7 @@ class FrozenWatch:
                 raise UsageError(f"the frozen {entry.name} changes during training; register it as a buffer")
             if then != now or tensor.requires_grad:
                 found.append(entry.name)
-        seconds, self._looks = time.perf_counter() - began, self._looks + 1
+        seconds, self._looks = clock.now() - began, self._looks + 1
         self._next_look = began + seconds / _SHARE_OF_TIME if seconds > _FREE_SECONDS or not frozen else 0.0
         return found
 

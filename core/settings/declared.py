@@ -77,6 +77,8 @@ class Settings:
 
     mode: str = _setting("auto", values.choice("auto", "sync", "async", "local"), SERVER, "MODE",
         "auto, sync, async or local")
+    scaling: str | None = _setting(None, values.choice("auto", "none"), SERVER, "auto|none",
+        "whether the optimizer is adapted to the number of workers (default: auto, but none in sync and async mode)")
     up: str | None = _setting(None, values.text, ALL, "CODEC",
         "codec for pushes, such as none, int8, topk:0.03 or lowrank:4; on `work`, for that worker alone")
     down: str | None = _setting(None, values.text, SERVER, "CODEC", "codec for updates")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradwire.algorithms.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
 from gradwire.algorithms.planning.planner import make_plan
 from gradwire.compression.lossless import unpack
 from gradwire.compression.registry import parse_codec
@@ -144,7 +144,7 @@ class _DryRun:
     def _round(self, training: Training, result: Result, plan: Plan, samples: int) -> tuple[int, int]:
         """The bytes of a push and of its update."""
         with user_code("the optimizer's step"):
-            training.absorb(result, plan, 1.0)
+            training.absorb(result, plan, training.scaler.adaptation(None))
         if changed := training.replica.frozen.changed(thorough=True):
             self._notes.append(f"{changed[0]} is frozen and yet changes, so a run will count it as trained")
         replica, arithmetic, up, down = training.replica, Arithmetic(self._server.global_model), 0, 0

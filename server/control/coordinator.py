@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from gradwire.algorithms.planning.measurements import ModelFacts
+from gradwire.algorithms.measurements import ModelFacts
 from gradwire.algorithms.planning.planner import is_all_set
 from gradwire.core import events
 from gradwire.core.errors import GradwireError, PeerError, UsageError
@@ -32,6 +32,7 @@ from gradwire.server.control.pushes import Pushes
 from gradwire.server.control.rounds import Rounds
 from gradwire.server.control.scripts import Scripts
 from gradwire.server.control.sites import Sites
+from gradwire.server.control.spares import Spares
 from gradwire.server.control.steering import Steering
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger, Ticket
@@ -88,6 +89,7 @@ class Coordinator:
             identity, lifecycle, workers, ledger, *parts[:2], self._pushes, self._downlink, self._sites, outbox
         )
         self._scripts = Scripts(workers, ledger, outbox)
+        self._spares = Spares(settings, workers, self.steering, self._membership, outbox)
 
     # What the server asks
 
@@ -165,6 +167,7 @@ class Coordinator:
             case messages.Computed():
                 if worker.timing.time_step(message.seconds, message.batch_bytes):
                     self.workers.refresh()
+                self.steering.scaling.note_batch(worker, message, self.plan)
                 if worker.script:
                     self._scripts.note_step(worker, worker.script, message)
                     self._sites.note_step(worker, worker.script, message)
@@ -315,6 +318,7 @@ class Coordinator:
         self._pushes.close_due_rounds(now)
 
     def _end(self) -> None:
+        self.steering.scaling.tell(self.plan, self.steering.measured, self._now)
         is_whole = self.ledger.done > 0
         if self._identity.is_for_scripts:
             self._sites.tell_of_lost_steps()
@@ -362,6 +366,8 @@ class Coordinator:
             verdict = f"batch after batch fails on it:\n{reason}"
             if is_first and self._membership.strike(worker, verdict, is_harmful=failure.is_not_finite):
                 return
+        if failure.is_not_finite:
+            self.steering.scaling.gain.back_off()
         if failure.spoiled:
             self._membership.restart(worker, "a batch failed on it", self._now)
 
@@ -419,7 +425,7 @@ class Coordinator:
         self.lifecycle.begin_flush(owing, self._now)
         for worker in owing:
             worker.timing.note_activity(self._now)
-            self.outbox.send(worker.peer, messages.Flush(is_final=True))
+            self.outbox.send(worker.peer, pacing.final_flush(worker))
 
     def _is_flushed(self) -> bool:
         for worker in list(self.lifecycle.awaited):
@@ -460,6 +466,9 @@ class Coordinator:
             if worker.term.is_ready and worker.timing.link.wants_probe(now):
                 self._start_probe(worker)
         self._go_on(may_replan=self.plan.closing == "deadline")  # a long round must not delay a better plan
+        if self.lifecycle.phase is Phase.TRAINING and not self.lifecycle.is_paused:
+            self.steering.scaling.tell(self.plan, self.steering.measured, now)
+            self._spares.review(now)
 
     def _start_probe(self, worker: WorkerState) -> None:
         if not is_all_set(self._settings):

@@ -49,7 +49,8 @@ class Downlink:
     def publish(
         self, version: int, publication: Publication, included: dict[int, int], bookmark: Bookmark | None
     ) -> None:
-        needed = (w.cursor.version for w in self._workers.all if w.cursor.version is not None and not w.term.is_stalled)
+        served = (w.cursor for w in self._workers.all if not w.term.is_stalled and not w.term.is_spare)
+        needed = (cursor.version for cursor in served if cursor.version is not None)
         self._log.append(version, publication, included, min(needed, default=self._log.version), bookmark)
         for peer in included.keys() & self._workers.by_peer.keys():
             self._workers.by_peer[peer].cursor.awaited = version

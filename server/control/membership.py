@@ -73,7 +73,7 @@ class Membership:
         name, threads_here = self._free_name(guest or printable(request.name)), request.cpu_threads
         own = (request.has_data, request.codec, threads_here if request.host == identity.host else 0)
         state = request.script or messages.ScriptState()
-        script = scripts.new_script(self._workers, state.index) if identity.is_for_scripts else None
+        script = scripts.new_script(self._workers, state) if identity.is_for_scripts else None
         worker = self._workers.by_peer[peer] = WorkerState(peer, request.worker_id, name, *own, guest, script)
         if script:
             self._sites.admit(worker, script, state)
@@ -90,6 +90,7 @@ class Membership:
         if worker := self._workers.by_peer.pop(peer, None):
             self._end_term(worker, "it left", is_present=False)
             self._pushes.forget(worker)
+            self._steering.scaling.gain.forget(worker.name)
             self._downlink.release_copies()
             self._outbox.add(events.WorkerChanged(worker.name, "left", reason))
 
@@ -98,7 +99,20 @@ class Membership:
         self.remove(worker.peer, reason)
 
     def restart(self, worker: WorkerState, cause: str, now: float, is_present: bool = True) -> None:
-        self._end_term(worker, cause, is_present)
+        self._end_term(worker, cause, is_present and not worker.term.is_spare)
+        self.catch_up(worker, now)
+
+    def make_spare(self, worker: WorkerState, now: float) -> None:
+        """It stands by once it has flushed."""
+        worker.term.is_spare = True
+        self._outbox.add(events.WorkerChanged(worker.name, "spare", "the link is too thin for it to help"))
+        if pacing.owes_flush(worker, self._steering.plan):
+            self._outbox.send(worker.peer, pacing.final_flush(worker))
+        else:
+            self.restart(worker, "it stands by", now)
+
+    def recall(self, worker: WorkerState, now: float) -> None:
+        worker.term.is_spare = False
         self.catch_up(worker, now)
 
     def stall(self, worker: WorkerState) -> None:
@@ -127,6 +141,8 @@ class Membership:
     def catch_up(self, worker: WorkerState, now: float) -> None:
         """Send what the worker's view lacks and, once it lacks nothing, what to do next."""
         term = worker.term
+        if term.is_spare and not term.is_present:
+            return
         if term.is_stalled or worker.timing.link.is_unknown:  # other traffic would spoil the first probe
             return
         if self._downlink.needs_pull(worker):
@@ -189,6 +205,8 @@ class Membership:
 
     def _orders_for(self, worker: WorkerState) -> messages.Orders:
         orders = pacing.orders_for(worker, self._steering.plan, self._workers, self._pushes.until)
+        if orders.plan.payload == "change":
+            orders = msgspec.structs.replace(orders, scale=self._steering.scale)
         is_paused = self._lifecycle.is_paused or not self._lifecycle.has_started
         if script := worker.script:
             if pacing.can_wait_for_updates(worker, orders.steps, self._downlink.round_bytes):

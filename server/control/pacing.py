@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
+from gradwire.algorithms.registry import ALGORITHMS
 from gradwire.compression.registry import parse_codec
 from gradwire.core.plan import Plan
-from gradwire.protocol.messages import Orders
-from gradwire.server.control.workers import Workers, WorkerState
+from gradwire.protocol.messages import Flush, Orders
+from gradwire.server.control.workers import NEARLY_AS_FAST, Workers, WorkerState
 
-_NEARLY_AS_FAST = 0.75
+_UNNOTICED_SECONDS = 0.25
 _PATIENCE_STEPS = 10
 _SILENT_SECONDS_IN_FLUSH = 10.0  # a spot instance gives only half a minute
 _NO_LIMIT = 2**31
@@ -23,7 +24,7 @@ def period(plan: Plan, workers: Workers) -> float:
 def steps_for(worker: WorkerState, plan: Plan, workers: Workers) -> int:
     """A slow worker takes fewer steps, so that it is done when the others are."""
     speed = workers.pace / workers.pace_of(worker)
-    return plan.local_steps if speed >= _NEARLY_AS_FAST else max(1, round(plan.local_steps * speed))
+    return plan.local_steps if speed >= NEARLY_AS_FAST else max(1, round(plan.local_steps * speed))
 
 
 def transfer_seconds(worker: WorkerState, update_bytes: int) -> float:
@@ -41,7 +42,7 @@ def can_wait_for_updates(worker: WorkerState, steps: int, update_bytes: int) -> 
     """A loop that a slower one holds back has the time, and then takes no step on old weights."""
     if not (worker.script and worker.timing.pace):
         return False
-    return steps * (worker.script.level.pace - worker.timing.pace / _NEARLY_AS_FAST) > transfer_seconds(
+    return steps * (worker.script.level.pace - worker.timing.pace / NEARLY_AS_FAST) > transfer_seconds(
         worker, update_bytes
     )
 
@@ -92,8 +93,10 @@ def flush_seconds(plan: Plan, workers: Workers, weights: int) -> float:
 def orders_for(worker: WorkerState, plan: Plan, workers: Workers, until: int | None) -> Orders:
     if plan.closing == "batches":
         return Orders(plan, _NO_LIMIT, _NO_LIMIT, until or 0)  # between two rounds, no batch is to be computed
-    if plan.closing == "push":  # computing during a push doubles the staleness, so only where the bound allows that
-        return Orders(plan, 1, int(plan.staleness >= 2 * len(workers.present)))
     steps = steps_for(worker, plan, workers)
-    # Steps taken before the others' update arrives cost quality. A lone worker has no others, so it may run on.
-    return Orders(plan, steps, 2 * steps if len(workers.present) > 1 else 3 * steps + 2)
+    return Orders(plan, steps, ALGORITHMS[plan.mode].steps_ahead(plan, steps, len(workers.present)))
+
+
+def final_flush(worker: WorkerState) -> Flush:
+    rate = worker.timing.link.up.value
+    return Flush(True) if rate is None else Flush(True, min(Flush().free_bytes, int(rate * _UNNOTICED_SECONDS)))

@@ -108,6 +108,7 @@ class Pushes:
             left=left,
             do_others_learn=scripts.do_others_learn(self._workers, worker.script),
             loss_course=scripts.loss_course(self._workers, worker),
+            is_sampled=plan.closing != "push" and not is_alone and not push.is_final and not push.fragment,
         )
         self._outbox.add(request)
         if plan.closing == "push":
@@ -228,6 +229,8 @@ class Pushes:
                     self._redoing.note_done(held.worker, ticket)
                 self._failures.forget(ticket)
                 counts[:] = counts[0] + 1, counts[1] + ticket.samples
+        if answer.swinging is not None:
+            self._steering.scaling.gain.note_swinging(answer.swinging)
         if not closed.is_final:
             self._steering.note_server_round(answer.seconds, len(closed.pushes))
         place = (self._rounds.applied, ledger.samples, ledger.epochs_done)
@@ -273,7 +276,7 @@ class Pushes:
         scripts.note_missed_round(closed.expected)
         skips_publishing = plan.closing == "push" or (phase is Phase.ENDING and closed.is_final)
         codec = (self._steering.proposed if phase is Phase.SWITCHING else plan).down
-        self._rounds.close(closed, factor, None if skips_publishing else codec, self._ledger.done)
+        self._rounds.close(closed, factor, None if skips_publishing else codec, self._ledger.done, self._steering.scale)
 
     @property
     def _may_publish(self) -> bool:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from gradwire.core.plan import Plan
+from gradwire.core.plan import Plan, Scale
 from gradwire.protocol.messages import Push
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.workers import WorkerState
@@ -116,10 +116,10 @@ class Rounds:
                 self.discard(opened)
         return held
 
-    def close(self, opened: Round, rate_factor: float, codec: str | None, position: int) -> None:
+    def close(self, opened: Round, rate_factor: float, codec: str | None, position: int, scale: Scale | None) -> None:
         del self.open[opened.fragment, opened.is_final]
         self.closing.append(opened)
-        self._outbox.add(CloseRound(opened.id, opened.plan, rate_factor, codec, position))
+        self._outbox.add(CloseRound(opened.id, opened.plan, rate_factor, codec, position, scale))
 
     def closed(self) -> Round:
         self.applied += bool(self.closing[0].pushes)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from gradwire.core import events
 from gradwire.core.records import Finding
-from gradwire.protocol.messages import MARKED_STEPS, Computed
+from gradwire.core.text import printable
+from gradwire.protocol.messages import MARKED_STEPS, Computed, ScriptState
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.script_losses import Losses
 from gradwire.server.control.workers import Script, Workers, WorkerState
@@ -36,10 +37,11 @@ def note_missed_round(workers: Iterable[WorkerState]) -> None:
         script.is_away = True
 
 
-def new_script(workers: Workers, wanted: int | None) -> Script:
+def new_script(workers: Workers, state: ScriptState) -> Script:
     """The lowest free index, so that a script which replaces a lost one takes over its data."""
     taken = {worker.script.index for worker in workers.all if worker.script}
-    return Script(next(index for index in itertools.count() if index not in taken) if wanted is None else wanted)
+    free = next(index for index in itertools.count() if index not in taken)
+    return Script(free if state.index is None else state.index, unscaled=printable(state.unscaled))
 
 
 def do_others_learn(workers: Workers, script: Script | None) -> bool | None:

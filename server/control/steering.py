@@ -8,15 +8,17 @@ from collections import deque
 
 from msgspec import UNSET
 
+from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
 from gradwire.algorithms.planning import costs, wording
-from gradwire.algorithms.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.algorithms.planning.forecast import limit_of
 from gradwire.algorithms.planning.planner import Proposal, make_plan
 from gradwire.compression.registry import parse_codec
 from gradwire.core.events import Notice, PlanChanged
-from gradwire.core.plan import Plan
+from gradwire.core.plan import Plan, Scale
 from gradwire.core.records import Finding
 from gradwire.core.settings.declared import Settings
 from gradwire.server.control.actions import Outbox
+from gradwire.server.control.scaling import RunScaling
 from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger
 from gradwire.server.data.progress import Progress
@@ -25,7 +27,7 @@ _PLANNING_SECONDS = 0.25
 _LEAST_STAY_SECONDS, _LONGEST_STAY_SECONDS = 1.0, 30.0
 _FIRST_QUIET_SECONDS = 10.0  # between two lines about the plan; it doubles with each
 _LEAST_SCRIPT_STEPS = 128  # that a loop is taken to last
-_SHARE_BESIDE_DATA = 0.2
+_FULL = 0.75  # of the cores; from there on, the server takes its time from the workers
 _WARNING_SECONDS = 1.0  # for which a costly plan must last
 
 
@@ -43,9 +45,10 @@ class Steering:
     ) -> None:
         self._settings, self._model, self._workers, self._ledger = settings, model, workers, ledger
         self._progress, self._may_cache, self._cores, self._outbox = progress, may_cache, cores, outbox
+        self.scaling = RunScaling(settings, model, workers, outbox)
         self._server_slowness: deque[float] = deque(maxlen=15)
-        self._measured = self._measure()
-        self._proposal = make_plan(settings, self._measured)
+        self.measured = self._measure()
+        self._proposal = make_plan(settings, self.measured)
         self.plan = self._proposal.plan
         self._planned_at = self._changed_at = self._told_at = -math.inf
         self._costly_since: float | None = None
@@ -58,16 +61,27 @@ class Steering:
     def proposed(self) -> Plan:
         return self._proposal.plan
 
+    @property
+    def scale(self) -> Scale | None:
+        return self.scaling.scale(self.plan)
+
+    def is_link_the_limit(self) -> bool:
+        return limit_of(self._settings, self.measured) in ("link", "data")
+
     def note_worker_codecs(self, worker: WorkerState, seconds: float, pushes: int) -> None:
         """Kept as a multiple of what the plan was expected to cost, so that it holds for other plans too."""
-        model = self._measured.model
+        if not seconds:  # a virtual clock stands still in them
+            return
+        model = self.measured.model
         rounds = pushes / (model.fragments if self.plan.payload == "change" else 1)
         worker.timing.codec_slowness.append(
             seconds / rounds / costs.worker_seconds(model, self.plan, self._planned_for)
         )
 
     def note_server_round(self, seconds: float, pushes: int) -> None:
-        model = self._measured.model
+        if not seconds:
+            return
+        model = self.measured.model
         whole = seconds * (model.fragments if self.plan.payload == "change" else 1)
         self._server_slowness.append(whole / costs.server_seconds(model, self.plan, pushes))
 
@@ -77,12 +91,12 @@ class Steering:
         is_news, self._planned_for = afresh or present != self._planned_for, present
         if not is_news and now - self._planned_at < _PLANNING_SECONDS:
             return None
-        had_steps, self._planned_at = self._measured.step_seconds is not None, now
-        self._measured = self._measure()
-        is_news |= not had_steps and self._measured.step_seconds is not None
+        had_steps, self._planned_at = self.measured.step_seconds is not None, now
+        self.measured = self._measure()
+        is_news |= not had_steps and self.measured.step_seconds is not None
         stay = min(_LONGEST_STAY_SECONDS, _LEAST_STAY_SECONDS * 1.5**self._changes)
         is_settling = not is_news and now - self._changed_at < stay
-        self._proposal = make_plan(self._settings, self._measured, None if afresh else self.plan, is_settling)
+        self._proposal = make_plan(self._settings, self.measured, None if afresh else self.plan, is_settling)
         if self._proposal.plan != self.plan or afresh:
             return self._proposal.plan
         self._announce(self._proposal, now)
@@ -110,7 +124,8 @@ class Steering:
 
     def _measure(self) -> Measurements:
         workers, ledger, progress = self._workers, self._ledger, self._progress
-        routes = [route for worker in workers.all if not worker.term.is_stalled and (route := _route(worker, workers))]
+        served = (worker for worker in workers.all if not worker.term.is_stalled and not worker.term.is_spare)
+        routes = [route for worker in served if (route := _route(worker, workers))]
         routes.sort(key=lambda route: -1 / route.up_rate - 1 / route.down_rate)
         timed = [worker for worker in workers.present if worker.timing.is_timed]
         paces = [workers.pace_of(worker) for worker in timed]
@@ -127,19 +142,24 @@ class Steering:
         if batches == math.inf and any(worker.script for worker in workers.all):  # it may end at any time
             batches = max(2 * ledger.done, _LEAST_SCRIPT_STEPS * count)
         threads = [worker.threads_here for worker in workers.present if worker.threads_here]
+        loads = (w.timing.busy_cores or w.threads_here for w in workers.present if w.threads_here)
+        are_cores_full = bool(threads) and sum(threads) >= self._cores and sum(loads) >= _FULL * self._cores
         return Measurements(
             model=self._model,
             workers=count,
             effective_workers=workers.effective_count,
             step_seconds=min(paces, default=None),
-            straggling=max(paces) - statistics.harmonic_mean(paces) if paces else 0.0,
+            computing_seconds=min((worker.timing.computing or math.inf for worker in timed), default=None),
+            is_scaled=self.scaling.is_on and not self.scaling.unscaled,
+            swinging=self.scaling.gain.swinging,
+            straggling=max(paces) - min(paces) if paces else 0.0,
             pushes_per_slowest_step=max(
                 1.0, max(map(workers.pace_of, workers.present), default=0.0) * workers.batches_per_second
             ),
             worker_slowness=statistics.median_low(slowness or [1.0]),
             server_slowness=statistics.median_low(self._server_slowness or [1.0]),
-            server_share=len(threads) / count / sum(threads) if sum(threads) >= self._cores else 0.0,
-            run_steps=batches / count,
+            server_share=len(threads) / count / sum(threads) if are_cores_full else 0.0,
+            run_steps=batches / workers.effective_count,
             cacheable_bytes=max((w.leases.cacheable_bytes for w in timed), default=math.inf) if self._may_cache else 0,
             own_codecs=tuple(parse_codec(worker.codec) for worker in workers.present if worker.codec),
             slowest=routes[0] if routes else None,
@@ -151,7 +171,6 @@ def _route(worker: WorkerState, workers: Workers) -> Route | None:
     link = worker.timing.link
     if link.up.value is None or link.down.value is None:
         return None
-    # Where batches fill the link, updates queue whatever their size, and thinner ones would buy almost no time.
-    data_rate = min(worker.timing.batch_bytes / workers.pace_of(worker), link.down.value)
-    spare = max(link.down.value - data_rate, _SHARE_BESIDE_DATA * data_rate)
-    return Route(link.up.value, link.down.value, link.round_trip, spare / link.down.value)
+    return Route(link.up.value, link.down.value, link.round_trip).beside(
+        worker.timing.batch_bytes / workers.pace_of(worker)
+    )

@@ -109,6 +109,8 @@ class Timing:
 
     active_at: float = 0.0  # when it last showed progress, or was waiting for the server
     pace: float | None = None  # seconds a batch
+    computing: float | None = None  # the same, if batches came at once
+    busy_cores: float | None = None
     batch_bytes: float = 0.0  # as sent, smoothed; none for samples that it holds
     link: LinkFigures = field(default_factory=LinkFigures)
     codec_slowness: deque[float] = field(default_factory=lambda: deque(maxlen=9))
@@ -121,11 +123,15 @@ class Timing:
     def note_activity(self, now: float) -> None:
         self.active_at = now
 
+    def note_load(self, busy_cores: float) -> None:
+        self.busy_cores = busy_cores or self.busy_cores
+
     def time_step(self, seconds: float, batch_bytes: int) -> bool:
         """Whether it is the first. A worker is no faster than its batches arrive."""
         self.batch_bytes += 0.2 * (batch_bytes - self.batch_bytes)
-        self._step_seconds.append(max(seconds, self.link.seconds_for(0, self.batch_bytes), 1e-5))
-        self.pace = statistics.median_low(self._step_seconds)  # a first step is slow, and so is one after a pause
+        self._step_seconds.append(max(seconds, 1e-5))
+        self.computing = statistics.median_low(self._step_seconds)  # a first step is slow, and so is one after a pause
+        self.pace = max(self.computing, self.link.seconds_for(0, self.batch_bytes))
         return len(self._step_seconds) == 1
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire.core.model.weighted_sum import effective_count
 from gradwire.protocol.messages import Orders
 from gradwire.server.control.script_losses import Losses
 from gradwire.server.control.timing import Timing
 from gradwire.server.data.ledger import Ticket
 
 _UNKNOWN_PACE = 0.1
+NEARLY_AS_FAST = 0.75
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Term:
     is_ready: bool = False  # the worker has acknowledged this term, so it may hold leases
     is_present: bool = False  # it counts as a worker of the run, also while it restarts
     is_stalled: bool = False
+    is_spare: bool = False  # it stands by, with no batches and no updates
     is_restart_due: bool = True
     orders: Orders | None = None  # the last that it was sent
     lapses: int = 0
@@ -114,6 +115,7 @@ class Script:
     epochs_wanted: int = 0  # of the dataset that all scripts share
     is_away: bool = False  # it missed a round and has not stepped since, so it is validating or the like
     is_finished: bool = False
+    unscaled: str = ""
     marks: list[float] = field(default_factory=list)  # of its first gradients
     losses: Losses = field(default_factory=Losses)
 
@@ -144,7 +146,8 @@ class Workers:
         self.fastest: WorkerState | None = None
         self.pace = _UNKNOWN_PACE  # of the fastest
         self.batches_per_second = 0.0
-        self.effective_count = 1.0
+        self.effective_count = 1.0  # the batches that all compute while the fastest computes one
+        self.stepping_count = 1.0  # the same, without scripts that validate or the like
 
     @property
     def all(self) -> list[WorkerState]:
@@ -155,7 +158,11 @@ class Workers:
         self.fastest = min((worker for worker in self.present if worker.timing.pace), key=self.pace_of, default=None)
         self.pace = self.pace_of(self.fastest) if self.fastest else self.pace
         rates = [1 / self.pace_of(worker) for worker in self.present]
-        self.batches_per_second, self.effective_count = sum(rates), effective_count(rates)
+        self.batches_per_second, most = sum(rates), max(rates, default=1.0)
+        speeds = [1.0 if rate >= NEARLY_AS_FAST * most else rate / most for rate in rates]
+        away = (speed for speed, w in zip(speeds, self.present, strict=True) if w.script and w.script.is_away)
+        self.effective_count = max(1.0, sum(speeds))
+        self.stepping_count = max(1.0, sum(speeds) - sum(away))
 
     def pace_of(self, worker: WorkerState) -> float:
         own = worker.timing.pace or self.pace

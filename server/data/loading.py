@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +13,7 @@ import msgspec
 import psutil
 
 from gradwire.compression.lossless import pack
+from gradwire.core import clock
 from gradwire.core.errors import GradwireError
 from gradwire.core.job.datasets import Data
 from gradwire.core.job.seeding import load_seed
@@ -22,7 +21,7 @@ from gradwire.core.job.source import JobSource
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.settings.declared import Settings
 from gradwire.protocol.batches import encode_batch
-from gradwire.protocol.link import Link
+from gradwire.protocol.endpoint import Endpoint
 from gradwire.protocol.messages import Lease
 from gradwire.server.data import loader_process
 from gradwire.server.data.ledger import Ticket
@@ -52,10 +51,10 @@ def pack_batch(batch: Any) -> Packed:
 class Loader:
     """Several loaders are processes for a job file, and threads for a Job, which cannot leave this process."""
 
-    def __init__(self, source: JobSource, settings: Settings, data: Data, link: Link) -> None:
+    def __init__(self, source: JobSource, settings: Settings, data: Data, link: Endpoint) -> None:
         self._source, self._settings, self._data, self._link = source, settings, data, link
         self._count = 1 if data.is_stream else settings.loaders or self._suitable_count(data.batch_size)
-        self._threads = ThreadPoolExecutor(self._count, "gradwire-loader")
+        self._threads = clock.executor(self._count, "loader")
         self._processes: dict[int, Any] = {}  # one for each thread, so that a crash fails one batch alone
 
     def deliver(self, orders: list[Delivery]) -> None:
@@ -75,13 +74,13 @@ class Loader:
         return max(1, min(_LOADERS_WHEN_SLOW, int(copies_that_fit)))
 
     def _is_slow_once(self, batch_size: int) -> bool:
-        length, began = self._data.length or 0, time.perf_counter()
+        length, began = self._data.length or 0, clock.now()
         with contextlib.suppress(GradwireError):  # a damaged sample is for the run to report or skip
             self._data.batch(range(max(0, length - batch_size), length), seed=0)
-        return time.perf_counter() - began >= _SLOW_SECONDS
+        return clock.now() - began >= _SLOW_SECONDS
 
     def _deliver(self, orders: list[Delivery]) -> None:
-        began = time.perf_counter()
+        began = clock.now()
         for peer, lease, ticket in orders:
             try:
                 packed, size = self._load(ticket)
@@ -89,7 +88,7 @@ class Loader:
                 reason = str(error) if isinstance(error, GradwireError) else describe_exception(error)
                 self._link.post(Unreadable(peer, lease, reason))
             else:
-                is_quick, began = time.perf_counter() - began < _QUICK_SECONDS, time.perf_counter()
+                is_quick, began = clock.now() - began < _QUICK_SECONDS, clock.now()
                 sized = msgspec.structs.replace(lease, batch_bytes=size)
                 self._link.send(peer, sized, [packed], lazily=is_quick and ticket is not orders[-1][2])
 

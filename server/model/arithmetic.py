@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import threading
-import time
+from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
+from gradwire.algorithms.scaling.noise import NoiseMeter
+from gradwire.algorithms.scaling.optimizers import Scaler
+from gradwire.compression.delta import Floats
+from gradwire.core import clock
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.transfer import on_gpu
@@ -14,8 +17,11 @@ from gradwire.core.plan import Plan
 from gradwire.protocol.limits import INBOX_BYTES
 from gradwire.server.model import requests
 from gradwire.server.model.checking import AbsurdPushError, Checker, Contribution
+from gradwire.server.model.directions import sketch_of
 from gradwire.server.model.global_model import Gathered, GlobalModel
 from gradwire.server.model.guard import Guard, HarmfulWorkerError
+
+_MOST_SKETCHES = 4  # of a round; they stand for all its pushes, and each costs a pass
 
 
 class Arithmetic:
@@ -23,6 +29,8 @@ class Arithmetic:
         self._model, self._guard = model, guard
         self._checker = Checker(model.layout, model.fragments, model.true.device)
         self._rounds: dict[int, Gathered] = {}
+        self._scaler, self._noise = Scaler(), NoiseMeter()
+        self._sketches: dict[int, list[Floats]] = defaultdict(list)  # by round
         self._seconds = 0.0
 
     def answer(self, request: requests.Request) -> requests.Answer | None:
@@ -39,14 +47,13 @@ class Arithmetic:
                 with user_code("the job's scheduler", GradwireError):
                     model.stepper.schedulers.advance_to(request.position)
                 rate = request.rate_factor * model.stepper.rate if model.stepper.rate else None
-                publication = (
-                    model.step(gathered, request.plan, request.rate_factor, request.codec) if gathered else None
-                )
+                adapted = self._scaler.adaptation(request.scale, request.rate_factor)
+                publication = model.step(gathered, request.plan, adapted, request.codec) if gathered else None
+                swinging = self._noise.note_round(self._sketches.pop(request.round, []))
                 seconds, self._seconds = self._seconds + self._clock() - began, 0.0
                 changed = model.side_effects.changed if model.side_effects else ()
-                return requests.RoundClosed(
-                    publication, rate, seconds, changed, None if knobs is model.knobs else model.knobs
-                )
+                turned = None if knobs is model.knobs else model.knobs
+                return requests.RoundClosed(publication, rate, seconds, changed, turned, swinging)
             case requests.Publish():
                 return model.publish(model.fragments.whole, request.codec)
             case requests.ApplyEdit():
@@ -58,13 +65,14 @@ class Arithmetic:
                 return model.copy_view()
             case requests.DiscardRound():
                 self._rounds.pop(request.round, None)
+                self._sketches.pop(request.round, None)
                 if self._guard:
                     self._guard.discard(request.round)
                 return None
 
     def _clock(self) -> float:
         """It stands still during an audit, which the planner must not take for the cost of a round."""
-        return time.perf_counter() - (self._guard.audit_seconds if self._guard else 0.0)
+        return clock.now() - (self._guard.audit_seconds if self._guard else 0.0)
 
     def _add(self, request: requests.AddPush) -> requests.PushAdded:
         if self._guard:
@@ -79,6 +87,9 @@ class Arithmetic:
             )
         if admitted:
             self._gather(request.round, admitted, request.plan)
+        sketches = self._sketches[request.round]
+        if request.is_sampled and opened.weight and len(sketches) < _MOST_SKETCHES:
+            sketches.append(sketch_of(opened.delta))
         return requests.PushAdded(doubt=self._guard.take_doubt() if self._guard else None)
 
     def _gather(self, round_id: int, contribution: Contribution, plan: Plan) -> None:
@@ -91,7 +102,7 @@ class ModelThread:
     def __init__(self, model: GlobalModel, post: Callable[[object], None], guard: Guard | None = None) -> None:
         self._arithmetic, self._post = Arithmetic(model, guard), post
         self._device = model.true.device
-        self._thread = ThreadPoolExecutor(1, "gradwire-model")
+        self._thread = clock.executor(1, "model")
         self._room = threading.Condition()
         self._waiting_bytes = 0
         self._has_failed = False

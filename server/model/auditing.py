@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import random
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from gradwire.core import clock
 from gradwire.server.model.cases import Cases
 from gradwire.server.model.checking import Contribution
 from gradwire.server.model.evidence import Audit, Compared
@@ -51,8 +51,8 @@ class _LastPush:
 
 
 class Auditor:
-    def __init__(self, recompute: Recompute, weights: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._recompute, self._clock, self._began = recompute, clock, clock()
+    def __init__(self, recompute: Recompute, weights: int, now: Callable[[], float] = clock.now) -> None:
+        self._recompute, self._clock, self._began = recompute, now, now()
         self._suspicion, self._cases = Suspicion(), Cases()
         self._last: dict[str, _LastPush] = {}
         self._steps, self._lots = 0.0, random.Random(0)  # of a worker so far; for routine audits

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.algorithms.local_steps import OuterStep
 from gradwire.algorithms.merging.merge import Merge, Zeros
 from gradwire.algorithms.merging.rules import start_merge
 from gradwire.compression.codec import NonFiniteError
 from gradwire.compression.delta import Delta, SparseDelta
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.job.rates import Adaptation
 from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.checksum import Checksum, checksum_value
@@ -26,7 +28,6 @@ from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.fragments import Fragment, Fragments
 from gradwire.core.model.layout import Layout, read_tensors
 from gradwire.core.model.tensors import digest, digests, raw_bytes
-from gradwire.core.model.weighted_sum import effective_count
 from gradwire.core.plan import Plan
 from gradwire.server.model.checking import Contribution
 from gradwire.server.model.requests import ApplyEdit, Publication, ViewCopy
@@ -85,7 +86,7 @@ class GlobalModel:
         self.buffers = [buffer.detach().to("cpu", copy=True) for buffer in layout.tensors(layout.buffers)]
         self._published_buffers = list(self.buffers)  # buffers are replaced, never changed in place
         self._frozen = [tensor.detach() for tensor in layout.tensors(layout.frozen)]
-        self._momentum: Tensor | None = None
+        self._outer = OuterStep()
         self._zeros = Zeros(self.true.device)
         self._difference = self.true.new_empty(0)
         self._checksum = Checksum(self.view)
@@ -112,7 +113,7 @@ class GlobalModel:
                 gathered.buffer_sums[index] = (value, contribution.samples)
         return gathered
 
-    def step(self, gathered: Gathered, plan: Plan, rate_factor: float, codec: str | None) -> Publication | None:
+    def step(self, gathered: Gathered, plan: Plan, adaptation: Adaptation, codec: str | None) -> Publication | None:
         """With a codec, also publish."""
         fragment, echo = gathered.fragment, self._echo_of(gathered, codec)
         for index, (total, samples) in gathered.buffer_sums.items():
@@ -120,7 +121,7 @@ class GlobalModel:
             self.buffers[index] = mean.to(self.buffers[index].dtype)
         if gathered.merge.weights:
             is_gradient = fragment is self.fragments.whole
-            self._step_on_gradient(gathered, rate_factor) if is_gradient else self._step_on_change(gathered, plan)
+            self._step_on_gradient(gathered, adaptation) if is_gradient else self._step_on_change(gathered, plan)
         gathered.merge.release()
         if echo and echo.payload:
             return self._move_view(fragment, bytes(echo.payload), echo.delta, is_echo=True)
@@ -195,7 +196,7 @@ class GlobalModel:
             "true": self.true,
             "view": self.view,
             "buffers": list(self.buffers),
-            "momentum": self._momentum,
+            "momentum": self._outer.momentum,
             "optimizer": self.stepper.state_dict(),
             "extra": self.extra,
             "knobs": self.knobs,
@@ -206,7 +207,7 @@ class GlobalModel:
         self.view.copy_(state["view"])
         self.view_checksum = checksum_value(self._checksum.refresh())
         self.buffers, self._published_buffers = list(state["buffers"]), list(state["buffers"])
-        self._momentum = None if state["momentum"] is None else state["momentum"].to(self.true.device)
+        self._outer.momentum = None if state["momentum"] is None else state["momentum"].to(self.true.device)
         self.extra, self.knobs = state.get("extra", {}), state.get("knobs", {})
         self.extra_state.turn(self.knobs)
         with user_code("restoring the optimizer"):
@@ -244,7 +245,7 @@ class GlobalModel:
         buffer_bytes = b"".join(raw_bytes(self.buffers[index]) for index in changed)
         return Publication(fragment.index, payload, changed, buffer_bytes, self.view_checksum, is_echo)
 
-    def _step_on_gradient(self, gathered: Gathered, rate_factor: float) -> None:
+    def _step_on_gradient(self, gathered: Gathered, adaptation: Adaptation) -> None:
         means = self.layout.split(gathered.merge.as_vector())
         gradients = [None if index in gathered.untouched else mean for index, mean in enumerate(means)]
         total = sum(gathered.merge.weights)
@@ -256,21 +257,12 @@ class GlobalModel:
             user_code("the optimizer's step", GradwireError),
             effects.watching(self.buffers) if effects else contextlib.nullcontext(),
         ):
-            self.stepper.step(gradients, rate_factor)
+            self.stepper.step(gradients, adaptation)
         self.knobs = self.knobs | effects.turned if effects and effects.turned else self.knobs
 
     def _step_on_change(self, gathered: Gathered, plan: Plan) -> None:
-        """Nesterov momentum, where the user asks for it, fades out as one worker comes to carry the round alone."""
         true = self.true[gathered.fragment.span]
-        fading = min(1.0, 2 * (effective_count(gathered.merge.weights) - 1))
-        rate, momentum = 1 + (plan.outer_lr - 1) * fading, plan.outer_momentum * fading
         kept = [(span, true[span].clone()) for span in self._noisy_spans(gathered)]
-        if momentum > 1e-6:
-            self._momentum = torch.zeros_like(self.true) if self._momentum is None else self._momentum
-            change = gathered.merge.as_vector()
-            velocity = self._momentum[gathered.fragment.span].mul_(momentum).add_(change)
-            true.add_(change, alpha=rate).add_(velocity, alpha=rate * momentum)
-        else:
-            gathered.merge.add_to(true, rate)
+        self._outer.take(self.true, gathered.fragment.span, gathered.merge, plan)
         for span, values in kept:
             true[span] = values

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.core.model.tensors import Buffer
-from gradwire.core.plan import Plan
+from gradwire.core.plan import Plan, Scale
 from gradwire.protocol.messages import Edit, Push
 
 MAJORITY = 3  # the fewest workers among whom one can be outvoted
@@ -62,6 +62,7 @@ class AddPush:
     left: Sequence[str] = ()  # senders, since the last push; other workers may take their names
     do_others_learn: bool | None = None  # of scripts: two others report a falling loss; None if they report none
     loss_course: LossCourse | None = None
+    is_sampled: bool = False  # for the measurement of the gradient noise
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class CloseRound:
     rate_factor: float
     codec: str | None  # with which to publish at once
     position: int = 0  # the run's batches before it
+    scale: Scale | None = None  # of the server's step
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class RoundClosed:
     seconds: float  # of arithmetic, since the last round
     changed: Sequence[str] = ()  # frozen weights that the server's step has thawed or moved
     knobs: dict[str, Any] | None = None  # all that its hooks have turned, if they turned any now
+    swinging: float | None = None  # see algorithms/scaling/noise.py
 
 
 @dataclass(frozen=True)

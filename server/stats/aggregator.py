@@ -115,6 +115,8 @@ class Stats:
                 self._worker(event.worker).view_agrees = False
             case events.Notice():
                 health.note(event.finding, seconds)
+            case events.ScalingChanged():
+                run.scaling = event.scaling
             case events.PlanChanged():
                 run.plan = event.plan
             case events.Validated() if not self._on_validation(event):

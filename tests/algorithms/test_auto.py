@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import toy_job
-from gradwire.algorithms.planning.measurements import Measurements, ModelFacts, Route
+from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
 from gradwire.algorithms.planning.planner import make_plan
 from gradwire.cli.main import main
 from gradwire.compression.registry import parse_codec

@@ -10,7 +10,7 @@ from gradwire.core.settings.address import Address
 from gradwire.protocol import limits
 from gradwire.protocol.backlog import Backlog, bytes_received
 from gradwire.protocol.dialer import Dialer
-from gradwire.protocol.link import Closed, Opened
+from gradwire.protocol.endpoint import Closed, Opened
 from gradwire.protocol.listener import Listener
 from gradwire.protocol.stream import Frame, frame
 from harness import PATIENCE, wait_until

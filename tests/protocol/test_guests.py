@@ -7,7 +7,7 @@ import zmq
 
 from gradwire.core.settings.address import Address
 from gradwire.protocol.dialer import Dialer
-from gradwire.protocol.link import Closed, Opened
+from gradwire.protocol.endpoint import Closed, Opened
 from gradwire.protocol.listener import Listener
 from gradwire.protocol.stream import HEADER, Frame, frame
 from gradwire.protocol.tokens import ServerKeys, Token

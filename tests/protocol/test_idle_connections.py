@@ -13,7 +13,7 @@ import gradwire
 from gradwire.core.settings.address import Address
 from gradwire.protocol import doorway, limits, messages
 from gradwire.protocol.dialer import Dialer
-from gradwire.protocol.link import Opened
+from gradwire.protocol.endpoint import Opened
 from gradwire.protocol.listener import Listener
 from gradwire.protocol.stream import Frame, frame
 from gradwire.server.storage.keys import make_token

@@ -21,7 +21,7 @@ from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.commands import join_command
 from gradwire.protocol import limits, messages
-from gradwire.protocol.link import Closed, Received
+from gradwire.protocol.endpoint import Closed, Received
 from gradwire.protocol.listener import Listener
 from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame
 from gradwire.protocol.tokens import ServerKeys, Token

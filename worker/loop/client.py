@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
+from gradwire.algorithms.scaling.optimizers import unknown_among
+from gradwire.core import clock
 from gradwire.core.errors import PeerError, RunFailedError, UsageError
 from gradwire.core.model.layout import Entry, Layout, read_tensors
 from gradwire.core.model.tensors import raw_bytes
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, obstacles
-from gradwire.protocol.link import Received
+from gradwire.protocol.endpoint import Received
 from gradwire.worker.client import Client
 from gradwire.worker.loop.edits import Proposal
 from gradwire.worker.loop.mirror import Mirror
@@ -124,7 +126,8 @@ class LoopClient(Client):
             self.mirror = Mirror(layout_as_offered(self._model, offer, self.offer is not None), self._optimizers)
             self.replica, self.progress.unsent = Replica(self.mirror, defers_buffers=True), None
         self.offer, progress, bookmark = offer, self.progress, self.replica.bookmark
-        script = messages.ScriptState(self.index, progress.steps, progress.unsettled, bookmark.done if bookmark else 0)
+        counts = (progress.steps, progress.unsettled, bookmark.done if bookmark else 0)
+        script = messages.ScriptState(self.index, *counts, unknown_among(self._optimizers.known)[:200])
         self._apply_to_join(peer, self.replica, has_data=True, script=script)
 
     def _open_session(self, peer: int, welcome: messages.Welcome) -> LoopSession | None:
@@ -144,7 +147,7 @@ class LoopClient(Client):
         slept = self._lost_at is not None and self._sleep.woke_at > self._lost_at - _NEWS_AFTER_SLEEP_SECONDS
         is_refused = self._link.obstacle in (obstacles.REFUSED, obstacles.HANGS_UP)
         patience = _REFUSED_SECONDS if is_refused else _UNREACHABLE_SECONDS
-        if slept and self._peer is None and time.monotonic() - self._alone_since > patience:
+        if slept and self._peer is None and clock.now() - self._alone_since > patience:
             raise RunFailedError(
                 f"the server at {self._address} went away while this script was asleep, so the run has probably "
                 f"ended; {_ENDED}"

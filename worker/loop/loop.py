@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import time
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradwire.algorithms.scaling.optimizers import Scaler, unknown_among
+from gradwire.core import clock
 from gradwire.core.job.building import check_holdings
-from gradwire.core.job.rates import is_adaptive
+from gradwire.core.job.rates import Adaptation
 from gradwire.core.job.seeding import derive_seed, seed_everything
 from gradwire.core.model import transfer
 from gradwire.protocol.messages import MARKED_STEPS, Lease, WantBatches
@@ -22,6 +24,8 @@ from gradwire.worker.loop.optimizers import Optimizers
 from gradwire.worker.loop.session import LoopSession
 from gradwire.worker.loop.sharing import Sharing
 from gradwire.worker.loop.stepping import Step, StepWatch
+
+log = logging.getLogger(__name__)
 
 _EVERY_EPOCH = 2**62
 _MARKED_VALUES = 256  # of each tensor
@@ -42,12 +46,12 @@ class Loop:
             set()
         )  # the optimizers of the loop's present step; one that comes again begins the next
         self._steps = self._passes = 0
-        self._epochs = EpochWatch()
+        self._epochs, self._scaler = EpochWatch(), Scaler()
         self._is_in_pass = False
         self._stepped_in: LoopSession | None = None  # in a driven loop, since the last `end_batch`
         self._in_hand: tuple[LoopSession, Lease] | None = None
         self._unstepped_samples, self._mark = 0, 0.0
-        self._since = time.perf_counter()
+        self._since = clock.now()
         self._reported: dict[str, float | Tensor] = {}
         self._read_earlier: Callable[[], dict[str, float]] = dict
         self._seen = SeenLosses(lambda: client.mirror.parameters if client.mirror else ())
@@ -59,7 +63,7 @@ class Loop:
             with self._optimizers.evaluating():
                 stack.enter_context(self.client.joined())
                 self._sharing.land()
-            self._since = time.perf_counter()
+            self._since = clock.now()
             with steps.watching(given), self._epochs.watching(), self._seen.watching(), contextlib.suppress(RunEnded):
                 yield
             self._sharing.finish(self._steps)
@@ -115,18 +119,20 @@ class Loop:
             device = self.client.replica.weights.device if self.client.replica else None
             seed_everything(derive_seed(torch.initial_seed(), "loop", self.client.index), device)
 
-    def _before_step(self, step: Step) -> float:
+    def _before_step(self, step: Step) -> Adaptation | None:
         self._seen.before_step()
         if self._optimizers.add(step.optimizer):
             check_holdings([step.optimizer], self._model, may_be_frozen=True)
+            if name := unknown_among([step.optimizer]):
+                log.warning("gradwire does not know how to scale %s to several workers, and leaves it alone", name)
             self._stepped.add(id(step.optimizer))  # so that its first step counts
         with self._between_steps(step):
             if self._sharing.share_edits(self._steps):
                 self._sharing.land(step.moved)
         self._leave_if_ended()
         orders = self.client.session.orders if self.client.session else None
-        is_scaled = orders and not self._is_being_marked(self._steps + 1) and is_adaptive([step.optimizer])
-        return orders.plan.inner_scale if orders and is_scaled else 1.0
+        is_scaled = orders and orders.scale and not self._is_being_marked(self._steps + 1)
+        return self._scaler.adaptation(orders.scale) if orders and is_scaled else None
 
     def _after_step(self, step: Step) -> None:
         self._seen.after_step(step.optimizer if step.has_run else None)
@@ -194,7 +200,7 @@ class Loop:
             self._count(session, lease, lease.samples)
 
     def _count(self, session: LoopSession, lease: Lease | None, samples: int) -> None:
-        now = time.perf_counter()
+        now = clock.now()
         if session is self.client.session:
             session.count(lease, samples, max(0.0, now - self._since), self._take_figures(), self._mark)
         self._since = now
@@ -218,9 +224,9 @@ class Loop:
     @contextlib.contextmanager
     def _off_the_clock(self) -> Iterator[None]:
         """No part of the loop's own pace."""
-        began = time.perf_counter()
+        began = clock.now()
         yield
-        self._since += time.perf_counter() - began
+        self._since += clock.now() - began
 
 
 def _mark_of(gradients: Sequence[Tensor | None]) -> float:

@@ -27,6 +27,10 @@ class Optimizers:
         for optimizer in given:
             self.add(optimizer)
 
+    @property
+    def known(self) -> list[Any]:
+        return list(self._known.values())
+
     def add(self, optimizer: Any) -> bool:
         """Whether it is new."""
         is_new = id(optimizer) not in self._known

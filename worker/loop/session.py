@@ -13,7 +13,7 @@ from gradwire.core.errors import GradwireError
 from gradwire.core.model.tensors import Buffer, raw_bytes
 from gradwire.core.records import Figures
 from gradwire.protocol import messages
-from gradwire.protocol.link import Link
+from gradwire.protocol.endpoint import Endpoint
 from gradwire.worker.inspector import memory_in_use
 from gradwire.worker.loop.edits import Proposal
 from gradwire.worker.session import Session
@@ -34,7 +34,7 @@ class LoopSession(Session):
     def __init__(
         self,
         replica: Replica,
-        link: Link,
+        link: Endpoint,
         peer: int,
         welcome: messages.Welcome,
         codec: Codec | None,

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradwire.core.job.rates import innermost, scaled_rates
+from gradwire.core.job.rates import Adaptation, innermost, overridden
 from gradwire.worker.loop.hooks import ProcessHook, replaced
 from gradwire.worker.loop.optimizers import weights_of
 
@@ -42,8 +42,10 @@ class Step:
 
 
 class StepWatch:
-    def __init__(self, model: nn.Module, before: Callable[[Step], float], after: Callable[[Step], None]) -> None:
-        """`before` gives the factor for the step's learning rates."""
+    def __init__(
+        self, model: nn.Module, before: Callable[[Step], Adaptation | None], after: Callable[[Step], None]
+    ) -> None:
+        """`before` says how the optimizer is to be adapted for the step."""
         self._model, self._own = model, set(map(id, model.parameters()))
         self._before, self._after = torch.compiler.disable(before), torch.compiler.disable(after)
         self._open: Step | None = None
@@ -112,9 +114,14 @@ class StepWatch:
 
     def _begin(self, step: Step, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
         step.note_gradients()
-        factor = self._before(step)
+        adaptation = self._before(step)
         self._open = step
-        step.rates.enter_context(scaled_rates(step.optimizer, factor))
+
+        def adapt() -> None:
+            if adaptation:
+                step.rates.enter_context(overridden(step.optimizer, adaptation(step.optimizer)))
+
+        adapt()
 
         def at_own_rates(closure: Any) -> Any:
             """Lightning runs the whole training step in the closure, which may read or set the rates."""
@@ -122,10 +129,10 @@ class StepWatch:
             def call(*given: Any, **named: Any) -> Any:
                 step.rates.close()
                 loss = closure(*given, **named)
-                step.rates.enter_context(scaled_rates(step.optimizer, factor))
+                adapt()
                 return loss
 
-            return call if factor != 1 and callable(closure) else closure
+            return call if adaptation and callable(closure) else closure
 
         if "closure" in keywords:
             return arguments, keywords | {"closure": at_own_rates(keywords["closure"])}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from gradwire.core import clock
 
 T = TypeVar("T")
 
@@ -12,7 +14,7 @@ T = TypeVar("T")
 class Background:
     def __init__(self, name: str, has_thread: bool) -> None:
         self.has_thread = has_thread
-        self._thread = ThreadPoolExecutor(1, f"gradwire-{name}") if has_thread else None
+        self._thread = clock.executor(1, name) if has_thread else None
 
     def submit(self, task: Callable[..., T], *arguments: Any) -> Future[T]:
         """Without a thread, this raises what the task raises."""

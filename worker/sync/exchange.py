@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from gradwire.compression.codec import Codec
 from gradwire.compression.registry import parse_codec
+from gradwire.core import clock
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.model.fragments import Fragment
 from gradwire.core.model.tensors import Buffer
@@ -21,7 +21,6 @@ from gradwire.worker.sync.replica import Decoded, Replica
 
 _FINAL_CODECS = ("none", "fp16", "int8")
 _FINAL_SHARE = 0.05  # of all that was pushed before
-_FREE_FINAL_BYTES = 2**18
 
 Send = Callable[[messages.Message, Sequence[Buffer]], None]
 
@@ -83,14 +82,14 @@ class Exchange:
     def has_unpushed(self) -> bool:
         return bool(self.unpushed or self.own_steps)
 
-    def flush(self) -> None:
+    def flush(self, free_bytes: int) -> None:
         """Push all that the server lacks, and return once that is queued on the link."""
         replica = self._replica
         if self.orders and self.term is not None:
             if self.has_unpushed and (self._sends_gradients or not replica.has_remainder):
                 self.push()
             if replica.has_remainder:
-                codec = self._final_codec()
+                codec = self._final_codec(free_bytes)
                 for fragment in replica.fragments.parts if replica.has_own_steps else [replica.fragments.whole]:
                     self._push(fragment, codec, is_final=True)
             replica.check_pushes(wait=True)
@@ -116,11 +115,11 @@ class Exchange:
         except UsageError as error:
             raise PeerError(str(error)[:200]) from None
 
-    def _final_codec(self) -> Codec:
+    def _final_codec(self, free_bytes: int) -> Codec:
         """The finest that adds little to the run's traffic. What even `int8` leaves is under 1% of the remainder."""
         size = self._replica.layout.size
         usual = self._codec.bytes_per_weight() if self._codec.is_fine else 0.0
-        allowed = max(usual, _FREE_FINAL_BYTES / size, _FINAL_SHARE * self._meter.totals["compressed_bytes"] / size)
+        allowed = max(usual, free_bytes / size, _FINAL_SHARE * self._meter.totals["compressed_bytes"] / size)
         codecs = [parse_codec(name) for name in _FINAL_CODECS]
         return next((codec for codec in codecs if codec.bytes_per_weight() <= allowed), codecs[-1])
 
@@ -155,7 +154,7 @@ class Exchange:
             totals["compressed_bytes"] += sum(map(len, body))
 
         self._replica.push(header, codec, send)
-        self.unpushed, self.own_steps, self._pushed_at = [], [], self._pushed_at or time.monotonic()
+        self.unpushed, self.own_steps, self._pushed_at = [], [], self._pushed_at or clock.now()
 
     # Updates
 
@@ -192,5 +191,5 @@ class Exchange:
             self._replica.commit(update, body, decoded)
         self._meter.totals["decode_seconds"] += decoded.seconds if decoded else 0.0
         if self._pushed_at and update.included:
-            self._meter.totals["network_seconds"] += time.monotonic() - self._pushed_at
+            self._meter.totals["network_seconds"] += clock.now() - self._pushed_at
             self._pushed_at = None

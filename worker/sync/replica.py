@@ -7,7 +7,6 @@ Whoever trains calls `before_step` and `stepped` around each optimizer step, or 
 from __future__ import annotations
 
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
@@ -20,6 +19,7 @@ from torch import Tensor
 from gradwire.compression.codec import Codec
 from gradwire.compression.delta import Delta
 from gradwire.compression.registry import decode, parse_codec
+from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.model import transfer
 from gradwire.core.model.edits import DecodedEdit
@@ -150,7 +150,7 @@ class Replica:
         Nothing that is not finite is sent: this or a later `check_pushes` raises NonFiniteError.
         """
         fragment, is_final = self.fragments.named(header.fragment), header.is_final
-        began, weight = time.perf_counter(), self._unpushed[fragment.index]
+        began, weight = clock.now(), self._unpushed[fragment.index]
         weight, self._unpushed[fragment.index] = weight or (self._last_weight if is_final else 0.0), 0.0
         is_gradient = fragment is self.fragments.whole
         self._is_noisy |= not (is_gradient or codec.is_fine or codec.density < 1)  # it may not keep zeros
@@ -162,7 +162,7 @@ class Replica:
         def finish(payload: bytes, since: float) -> None:
             buffers, buffer_bytes = changed()
             whole = msgspec.structs.replace(header, payload_bytes=len(payload), buffers=buffers, edit_bytes=len(edits))
-            send(whole, (payload, buffer_bytes, edits), time.perf_counter() - since)
+            send(whole, (payload, buffer_bytes, edits), clock.now() - since)
 
         sent: Future[Delta | None] = Future()
         if is_gradient:
@@ -191,7 +191,7 @@ class Replica:
         def encode() -> Delta:
             change = snapshot.result()
             with self._stream.after(taken):
-                began = time.perf_counter()
+                began = clock.now()
                 for on_its_way in filter(None, map(Future.result, earlier)):
                     on_its_way.add_to(change, -1.0)
                 payload, sent = codec.encode_with_delta(change if counts else change.zero_(), fragment.shapes)
@@ -311,8 +311,8 @@ class Replica:
     def _decode(self, update: Update, body: memoryview) -> Decoded:
         if update.payload_bytes > len(body):
             raise PeerError("an update is shorter than it says")
-        began, shapes = time.perf_counter(), self.fragments.named(update.fragment).shapes
-        return Decoded(decode(body[: update.payload_bytes], shapes, self._device), time.perf_counter() - began)
+        began, shapes = clock.now(), self.fragments.named(update.fragment).shapes
+        return Decoded(decode(body[: update.payload_bytes], shapes, self._device), clock.now() - began)
 
     def last_digits(self) -> list[Tensor]:
         """For each fp64 tensor, after a flush: what it has beyond the fp32 sum of the view and the pushes."""

@@ -53,8 +53,8 @@ def bottleneck(workers: list[WorkerSnapshot]) -> Finding | None:
     if waiting > _NOTABLE_SHARE:
         advice = "Use larger batches or, at a cost in quality, --mode local with sparser codecs or more --local-steps."
         return Finding("link", f"The link is the bottleneck: workers wait {waiting:.0%} of the time. {advice}")
-    advice = "Larger batches would help: codecs take the most." if codecs > compute else "More workers would help."
-    return Finding("compute", f"Compute is the limit: workers are busy {max(0, 1 - waiting):.0%} of the time. {advice}")
+    advice = " Larger batches would help: codecs take the most." if codecs > compute else ""
+    return Finding("compute", f"Compute is the limit: workers are busy {max(0, 1 - waiting):.0%} of the time.{advice}")
 
 
 def _pace(worker: WorkerSnapshot) -> float:

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import gradwire
-from gradwire.algorithms.planning.measurements import ModelFacts
+from gradwire.algorithms.measurements import ModelFacts
 from gradwire.core.events import Event
 from gradwire.core.job.datasets import Data
 from gradwire.core.job.rates import Schedulers

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradwire.compression.codec import Codec, total_size
 from gradwire.core.model.fragments import Shapes, fragment_count
+
+_SHARE_BESIDE_DATA = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,7 @@ class ModelFacts:
     is_adaptive: bool  # its optimizer
     pull_bytes: int = 0
     steps_locally: bool = False  # scripts must, and hooks are best run beside the forward passes that they may steer
+    unscaled: str = ""  # its optimizers that the scaling rule does not know
 
     @functools.cached_property
     def size(self) -> int:
@@ -35,19 +38,27 @@ class Route:
     round_trip: float = 0.0
     spare: float = 1.0  # the part of `down_rate` that batches leave to updates
 
+    def beside(self, data_rate: float) -> Route:
+        """Where batches fill the link, updates queue whatever their size, and thinner ones would buy almost no time."""
+        data_rate = min(data_rate, self.down_rate)
+        return replace(self, spare=max(self.down_rate - data_rate, _SHARE_BESIDE_DATA * data_rate) / self.down_rate)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
     model: ModelFacts
     workers: int = 1
-    effective_workers: float = 1.0
+    effective_workers: float = 1.0  # the batches that all compute while the fastest computes one
     step_seconds: float | None = None  # of the fastest worker
-    straggling: float = 0.0  # seconds by which the slowest worker's step exceeds the usual one
+    computing_seconds: float | None = None  # the same, if it never had to wait for a batch
+    is_scaled: bool = True
+    swinging: float = 0.0  # see scaling/noise.py
+    straggling: float = 0.0  # seconds by which the slowest worker's step exceeds the fastest's
     pushes_per_slowest_step: float = 1.0
     worker_slowness: float = 1.0  # of the codecs, against the estimates in costs.py
     server_slowness: float = 1.0
     server_share: float = 0.0  # of the server's time, which the average worker loses where they share busy cores
-    run_steps: float = math.inf  # for each worker, over the whole run
+    run_steps: float = math.inf  # of the fastest worker, over the whole run
     cacheable_bytes: float = 0  # of a batch, where workers keep samples for later epochs; infinite until known
     own_codecs: tuple[Codec, ...] = ()  # that workers insist on
     slowest: Route | None = None

@@ -1,0 +1,25 @@
+"""`sync`: workers send the gradients of one version, and the server steps the job's optimizer with their mean."""
+
+from __future__ import annotations
+
+from gradwire.algorithms.algorithm import SPAN_POWER, Algorithm, Choice
+from gradwire.algorithms.measurements import Measurements
+from gradwire.core.plan import Plan, Scale
+from gradwire.core.settings.declared import Settings
+
+
+class Lockstep(Algorithm):
+    mode = "sync"
+
+    def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan:
+        batches = settings.round_batches or measured.workers
+        return Plan(
+            mode=self.mode, payload="gradient", closing="batches", up=choice.up, down=choice.down, round_batches=batches
+        )
+
+    def scale(self, plan: Plan, gain: float) -> Scale:
+        """Where more batches add no gain, they no longer lower the noise that Adam divides by."""
+        return Scale(gain, gain**SPAN_POWER, batches=gain)
+
+    def steps_ahead(self, plan: Plan, steps: int, workers: int) -> int:
+        return 0
