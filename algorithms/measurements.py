@@ -24,7 +24,7 @@ class ModelFacts:
     def size(self) -> int:
         return total_size(self.shapes)
 
-    @property
+    @functools.cached_property
     def fragments(self) -> int:
         return fragment_count(self.size)
 

@@ -13,7 +13,7 @@ from gradwire.core.job.building import build_model
 from gradwire.core.job.datasets import Data
 from gradwire.core.job.loss import prepare, score
 from gradwire.core.job.schedule import rate_factor
-from gradwire.core.job.source import open_job
+from gradwire.core.job.source import built_in_path, open_job
 from gradwire.core.job.stepper import fuse
 from gradwire.core.model.devices import pick_device
 from gradwire.core.model.layout import Layout
@@ -23,7 +23,7 @@ from gradwire.server.model_copy import ModelCopy
 from gradwire.server.validation import Validator
 from gradwire.worker.engine import keep_freed_memory
 
-GPT_JOB = str(Path(__file__).with_name("gpt_job.py"))
+GPT_JOB = str(built_in_path("bench/gpt"))
 _CODE = {"task": "code", "batch_size": "16", "context": "256", "vocabulary": "256"}
 
 

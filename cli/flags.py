@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Callable, Collection
 from typing import Any
 
+from gradwire.core.errors import UsageError
 from gradwire.core.settings import values
 from gradwire.core.settings.declared import DECLARED, declared_for
 
@@ -41,3 +42,34 @@ def add_settings(parser: argparse.ArgumentParser, command: str, only: Collection
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     names = (*DECLARED, "config")
     return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+
+
+def add_counts(parser: argparse.ArgumentParser, default: str) -> None:
+    told = f"the numbers of workers to compare (default: {default})"
+    parser.add_argument("--workers", dest="counts", metavar="N,N,...", default=default, help=told)
+
+
+def given_counts(arguments: argparse.Namespace) -> list[int]:
+    words = arguments.counts.replace(",", " ").split() or [""]
+    return list(dict.fromkeys(read_flag("--workers", word, DECLARED["workers"].read) for word in words))
+
+
+def read_flag(flag: str, value: str, read: values.Reader) -> Any:
+    """One that is no declared setting."""
+    try:
+        return read(value)
+    except ValueError as error:
+        raise UsageError(f"{flag} {value[:100]!r}: {error}") from None
+
+
+def pass_on_rest(parser: argparse.ArgumentParser) -> None:
+    """As `passed_on`. argparse cannot take what follows `--` when flags stand between that and the first positional."""
+    parse = parser.parse_known_args
+
+    def parse_own(words: list[str], namespace: Any) -> tuple[Any, list[str]]:
+        end = words.index("--") if "--" in words else len(words)
+        arguments, unknown = parse(words[:end], namespace)
+        arguments.passed_on = words[end + 1 :]
+        return arguments, unknown
+
+    parser.parse_known_args = parse_own  # type: ignore[method-assign, assignment]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from gradwire.cli.flags import add_command, add_job, add_settings, given_settings
+from gradwire.cli.flags import add_command, add_job, add_settings, given_settings, pass_on_rest
 from gradwire.core.settings.declared import DECLARED
 from gradwire.launch.processes import interrupts
 
@@ -30,21 +30,9 @@ def register(commands: Any) -> None:
     purpose = "start a server and copies of a script that calls gradwire.join, on this machine"
     parser = add_command(commands, "launch", purpose, _launch)
     parser.add_argument("script", metavar="SCRIPT", help="a Python file; its own arguments come last, after --")
-    parser.parse_known_args = _passing_on(parser.parse_known_args)  # type: ignore[method-assign]
+    pass_on_rest(parser)
     add_settings(parser, "run", only={*DECLARED, "config"} - set(_NOT_FOR_SCRIPTS.split()))
     commands.add_parser("token", help="make a token ahead of time").set_defaults(execute=_print_token)
-
-
-def _passing_on(parse: Callable[..., tuple[Any, list[str]]]) -> Callable[..., tuple[Any, list[str]]]:
-    """argparse has no way to take what follows `--` when flags stand between that and the first positional."""
-
-    def parse_own(words: list[str], namespace: Any) -> tuple[Any, list[str]]:
-        end = words.index("--") if "--" in words else len(words)
-        arguments, unknown = parse(words[:end], namespace)
-        arguments.passed_on = words[end + 1 :]
-        return arguments, unknown
-
-    return parse_own
 
 
 @contextlib.contextmanager

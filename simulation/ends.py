@@ -35,6 +35,7 @@ class _End(Endpoint):
         self._routes: dict[int, _Route] = {}
         self._model: ModelFacts | None = None
         self._plan: Plan | None = None
+        self._idle_at = 0.0
 
     def start(self) -> None:
         self.is_open = True
@@ -55,8 +56,9 @@ class _End(Endpoint):
         self._process.nudge()
 
     def next_event(self, timeout: float) -> object | None:
-        if self._inbox.empty() and timeout > 0:
+        if self._inbox.empty() and (timeout > 0 or self._idle_at == self._scheduler.now()):  # polling takes time too
             self._process.wait(timeout, is_listening=True)
+        self._idle_at = self._scheduler.now() if self._inbox.empty() else 0.0
         event = super().next_event(0)
         if isinstance(event, Received):
             self._spend(event.message)

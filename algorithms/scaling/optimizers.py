@@ -6,6 +6,7 @@ something, and that divisor changes with the momentum and with the batch. So its
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import weakref
@@ -61,11 +62,12 @@ def _change_of_noise(own: tuple[float, ...], shortened: tuple[float, ...], scale
 
 
 # By the name of a class or of its base, since Lion, and Adam in few bits, come from other packages.
+# Each group must have one of the keys.
 _RULES: dict[str, tuple[Rule, set[str]]] = {
     "SGD": (_sgd, {"momentum"}),
     "AdamW?": (_adam, {"betas"}),
     "Lion": (_lion, {"betas"}),
-    "Muon(WithAuxAdam)?": (_muon, set()),
+    "Muon(WithAuxAdam)?": (_muon, {"momentum", "betas"}),
 }
 _VARIANT = r"_?(Paged|Fused|SingleDevice|DeepSpeedCPU)?({})(4bit|8bit|32bit|Fp8)?"
 
@@ -116,13 +118,15 @@ def unknown_among(optimizers: Iterable[Any]) -> str:
 def _rule_for(optimizer: Any) -> Rule | None:
     if any("ScheduleFree" in type(each).__name__ for each in wrapped_by(optimizer)):  # it has a momentum of its own
         return None
-    inner = innermost(optimizer)
-    for pattern, (rule, keys) in _RULES.items():
-        if any(re.fullmatch(_VARIANT.format(pattern), kind.__name__) for kind in type(inner).__mro__):
-            has_keys = all(group.get("lr") is not None and keys <= group.keys() for group in inner.param_groups)
-            is_told = rule is not _muon or all({"momentum", "betas"} & group.keys() for group in inner.param_groups)
-            return rule if has_keys and is_told else None
-    return None
+    inner: Any = innermost(optimizer)
+    rule, keys = _by_name(tuple(kind.__name__ for kind in type(inner).__mro__))
+    return rule if all(group.get("lr") is not None and keys & group.keys() for group in inner.param_groups) else None
+
+
+@functools.cache
+def _by_name(names: tuple[str, ...]) -> tuple[Rule | None, set[str]]:
+    found = (rule for name in names for pattern, rule in _RULES.items() if re.fullmatch(_VARIANT.format(pattern), name))
+    return next(found, (None, set()))
 
 
 def _decays_by_rate(optimizer: Any, rule: Rule, group: Group) -> bool:

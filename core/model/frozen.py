@@ -13,6 +13,7 @@ from gradwire.core.model.tensors import octets
 
 _SHARE_OF_TIME = 0.005
 _FREE_SECONDS = 2e-4
+_SECONDS_PER_BYTE, _SECONDS_PER_NAME = 1e-10, 5e-5  # of a look, where a virtual clock shows none
 _FIRST_LOOKS = 2
 
 
@@ -62,6 +63,9 @@ class FrozenWatch:
             if then != now or tensor.requires_grad:
                 found.append(entry.name)
         seconds, self._looks = clock.now() - began, self._looks + 1
+        seconds = seconds or _SECONDS_PER_BYTE * sum(entry.nbytes for entry in frozen) + _SECONDS_PER_NAME * len(
+            self._known
+        )
         self._next_look = began + seconds / _SHARE_OF_TIME if seconds > _FREE_SECONDS or not frozen else 0.0
         return found
 

@@ -29,7 +29,8 @@ class Weights:
         cuts = (
             (index, max(0, span.start - starts[index]), span.stop - starts[index]) for index in self.indices_in(span)
         )
-        return [self.pieces[index].view(-1)[start:stop] for index, start, stop in cuts]
+        flat = ((self.pieces[index].view(-1), start, stop) for index, start, stop in cuts)
+        return [piece[start:stop] if start or stop < len(piece) else piece for piece, start, stop in flat]
 
     def read(self) -> Tensor:
         """All of them, as a new vector."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import tempfile
@@ -19,6 +20,7 @@ from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.job.building import build_model
 from gradwire.core.job.datasets import Data
+from gradwire.core.job.rates import scaled_rates
 from gradwire.core.job.source import JobSource
 from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
@@ -90,7 +92,7 @@ def _real_vectors(source: JobSource, settings: Settings) -> tuple[dict[str, Tens
             result = engine.compute(batch, ticket.samples, step)
             for piece, found in zip(layout.split(gradient), result.gradients, strict=True):
                 piece.zero_() if found is None else piece.copy_(found.to_dense())
-            stepper.step(result.gradients, min(1.0, (step + 1) / _WARM_STEPS))
+            stepper.step(result.gradients, functools.partial(scaled_rates, factor=min(1.0, (step + 1) / _WARM_STEPS)))
     return {"gradient": gradient, f"change over {LOCAL_STEPS} steps": weights.read() - before}, layout.shapes
 
 

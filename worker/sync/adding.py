@@ -5,14 +5,29 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gradwire.compression import delta as deltas
 from gradwire.compression.delta import Delta, DenseDelta, SparseDelta
 
+_SMALL_PART = 1 << 15  # weights, on average; below this, a pass over a part costs less than the calls that cut it out
+
+
+def add_all_to_parts(terms: Sequence[tuple[Delta, float]], parts: Sequence[Tensor]) -> None:
+    """Each delta times its sign. `parts` are flat, and as long together as a delta."""
+    size = terms[0][0].size
+    if len(parts) > 1 and size < _SMALL_PART * len(parts) and all(isinstance(each, SparseDelta) for each, _ in terms):
+        total = parts[0].new_zeros(size)
+        for delta, sign in terms:
+            delta.add_to(total, sign)
+        torch._foreach_add_(list(parts), total.split([len(part) for part in parts]))
+        return
+    for delta, sign in terms:
+        add_to_parts(delta, parts, sign)
+
 
 def add_to_parts(delta: Delta, parts: Sequence[Tensor], sign: float) -> None:
-    """`parts` are flat, and as long together as `delta`."""
     if len(parts) == 1:
         delta.add_to(parts[0], sign)
     elif isinstance(delta, DenseDelta):

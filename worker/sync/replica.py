@@ -30,7 +30,7 @@ from gradwire.core.model.layout import read_tensors
 from gradwire.core.model.tensors import DIGEST_BYTES, copy_into, differ, digest, digests
 from gradwire.core.model.weights import Weights
 from gradwire.protocol.messages import Bookmark, Pull, Push, Update
-from gradwire.worker.sync.adding import add_to_parts
+from gradwire.worker.sync.adding import add_all_to_parts
 from gradwire.worker.sync.background import Background
 from gradwire.worker.sync.buffers import Buffers
 from gradwire.worker.sync.gradients import GradientSum
@@ -300,9 +300,7 @@ class Replica:
         self.view.add(delta, fragment, update.checksum)
         if terms := terms + [(taken_back, -1.0) for taken_back in sent]:
             self.await_snapshots()
-            parts = self.weights.parts(fragment.span)
-            for term, sign in terms:
-                add_to_parts(term, parts, sign)
+            add_all_to_parts(terms, self.weights.parts(fragment.span))
             self.weights.copy_to_model(self.weights.indices_in(fragment.span))
         if untouched:  # the server has left out the noise that the codec put there
             self.await_snapshots()

@@ -2,9 +2,10 @@
 
 `recall`  each row repeats a few random words of its own, so only looking back predicts it. That skill forms abruptly,
           and noisy training delays it. The defaults train in a minute on a CPU.
-`code`    the bytes of the Python sources of the standard library and of torch.
+`code`    the bytes of the Python sources of the standard library and, for long rows, of torch.
 """
 
+import functools
 import sysconfig
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import gradwire
 
 WORDS, SHORTEST, LONGEST = 4, 2, 5
 VALIDATION_ROWS = 1024
+_SHORT_ROW = 64  # bytes; the standard library alone has enough of those
 
 
 class Layer(nn.Module):
@@ -30,9 +32,10 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows, length, width = x.shape
         parts = self.attend(self.norms[0](x)).view(rows, length, 3 * self.heads, -1).transpose(1, 2).chunk(3, dim=1)
-        seen = functional.scaled_dot_product_attention(*parts, is_causal=True)
+        seen = functional.scaled_dot_product_attention(parts[0], parts[1], parts[2], is_causal=True)
         x = x + self.attended(seen.transpose(1, 2).reshape(rows, length, width))
-        return x + self.narrow(functional.gelu(self.widen(self.norms[1](x))))
+        out: Tensor = x + self.narrow(functional.gelu(self.widen(self.norms[1](x))))
+        return out
 
 
 class Gpt(nn.Module):
@@ -41,17 +44,20 @@ class Gpt(nn.Module):
         deviation = 0.1 if width <= 64 else 0.02
         self.embedding = nn.Parameter(deviation * torch.randn(vocabulary, width))
         self.position = nn.Parameter(deviation * torch.randn(context, width))
-        self.layers = nn.Sequential(*(Layer(width) for _ in range(layers)))
+        stack = [Layer(width) for _ in range(layers)]
+        self.layers = nn.Sequential(*stack)
         self.norm = nn.LayerNorm(width, bias=False)
-        for layer in self.layers:
+        for layer in stack:
             for reading, writing in ((layer.attend, layer.attended), (layer.widen, layer.narrow)):
                 nn.init.normal_(reading.weight, std=deviation)
                 nn.init.normal_(writing.weight, std=deviation / (2 * layers) ** 0.5)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.norm(self.layers(functional.embedding(tokens, self.embedding) + self.position)) @ self.embedding.T
+        x: Tensor = self.norm(self.layers(functional.embedding(tokens, self.embedding) + self.position))
+        return x @ self.embedding.T
 
 
+@functools.cache
 def recall_rows(count: int, length: int, vocabulary: int, seed: int) -> Tensor:
     random = torch.Generator().manual_seed(seed)
     odds = 1 / (8 + torch.arange(vocabulary))
@@ -66,8 +72,10 @@ def recall_rows(count: int, length: int, vocabulary: int, seed: int) -> Tensor:
     return torch.stack(rows, dim=1).short()
 
 
+@functools.cache
 def code_rows(count: int, length: int, held_out: bool) -> Tensor:
-    paths = [*Path(sysconfig.get_path("stdlib")).glob("*.py"), *Path(torch.__file__).parent.rglob("*.py")]
+    paths = list(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    paths += Path(torch.__file__).parent.rglob("*.py") if length > _SHORT_ROW else ()
     source = bytearray(b"".join(path.read_bytes() for path in sorted(paths)))
     rows = torch.frombuffer(source, dtype=torch.uint8).unfold(0, length, length)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
