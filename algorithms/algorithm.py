@@ -36,7 +36,7 @@ class Algorithm(ABC):
     def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan: ...
 
     @abstractmethod
-    def scale(self, plan: Plan, gain: float) -> Scale:
+    def scale(self, plan: Plan, gain: float, is_adaptive: bool) -> Scale:
         """Of each optimizer step, so that a step of all workers stands for `gain` steps of one machine."""
 
     @abstractmethod

@@ -25,7 +25,8 @@ _THIN_RATE, _AMPLE_RATE = 0.005, 0.05  # the share of its weights that a worker 
 _DECAY_PER_RATE = 2.5
 _OTHERS_FOR_FULL_DECAY = 3
 # Powers of the gain. docs/performance.md has the measurements.
-_GIVEN_BY_THE_MERGE = 0.7  # times its power; not all of it, since workers often send the same weights
+# Times its power. Not all of it, since workers often send the same weights; under SGD they do so more.
+_GIVEN_BY_THE_MERGE, _GIVEN_UNDER_SGD = 0.9, 0.7
 _LATE_GAIN_POWER, _LATE_SPAN_POWER = 0.85, 0.5  # shorter steps and more momentum keep a worker from straying
 
 
@@ -48,9 +49,10 @@ class LocalSteps(Algorithm):
         has_outer_step = settings.outer_lr is not None or settings.outer_momentum is not None
         return plan if has_outer_step else _with_merge(plan, measured)
 
-    def scale(self, plan: Plan, gain: float) -> Scale:
+    def scale(self, plan: Plan, gain: float, is_adaptive: bool) -> Scale:
         if plan.merge_power:
-            return Scale(gain ** (1 - _GIVEN_BY_THE_MERGE * plan.merge_power), gain**SPAN_POWER)
+            given = _GIVEN_BY_THE_MERGE if is_adaptive else _GIVEN_UNDER_SGD
+            return Scale(gain ** (1 - given * plan.merge_power), gain**SPAN_POWER)
         if plan.waits and plan.local_steps == 1:
             return Scale(gain, gain**SPAN_POWER)
         return Scale(gain ** max(0.5, _LATE_GAIN_POWER - math.log2(plan.local_steps) / 16), gain**_LATE_SPAN_POWER)
@@ -73,7 +75,7 @@ def _with_merge(plan: Plan, measured: Measurements) -> Plan:
     rate = density / plan.local_steps
     thinness = min(1.0, max(0.0, math.log(_AMPLE_RATE / rate) / math.log(_AMPLE_RATE / _THIN_RATE)))
     power = 0.5 + thinness / math.log2(max(2.0, workers))
-    decay = _DECAY_PER_RATE * min(rate, _THIN_RATE) * thinness**2
+    decay = _DECAY_PER_RATE * min(rate, _THIN_RATE) * (rate <= _AMPLE_RATE if measured.is_scaled else thinness**2)
     # The decay gives up some of a worker's own work, which pays only as far as others repeat that work.
     others = min(1.0, max(1, round(workers) - 1) / _OTHERS_FOR_FULL_DECAY)
     return replace(plan, merge_power=min(1.0, round(power, 1)), drift_decay=others * decay)

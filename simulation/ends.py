@@ -72,10 +72,12 @@ class _End(Endpoint):
                 self._plan = message.plan
             case messages.Push() | messages.Update(is_echo=False) if self._model and self._plan:
                 parts = 1 if message.fragment is None else self._model.fragments
-                sleep(self._seconds_for(message, self._model, self._plan) / parts)
+                spec = self._plan.up if isinstance(message, messages.Push) else self._plan.down
+                coding = self._coding_seconds(message, self._model, self._plan, spec)
+                sleep((coding + costs.sending_seconds(self._model, spec)) / parts)
 
-    def _seconds_for(self, message: messages.Push | messages.Update, model: ModelFacts, plan: Plan) -> float:
-        return costs.coding_seconds(model, plan.up if isinstance(message, messages.Push) else plan.down)
+    def _coding_seconds(self, message: messages.Message, model: ModelFacts, plan: Plan, spec: str) -> float:
+        return costs.coding_seconds(model, spec)
 
     def _poll(self) -> None:
         if self.is_open and not self._process.is_killed:
@@ -112,7 +114,7 @@ class _ServerEnd(_End, ServerEnd):
     def guest_of(self, peer: int) -> str | None:
         return None
 
-    def _seconds_for(self, message: messages.Push | messages.Update, model: ModelFacts, plan: Plan) -> float:
+    def _coding_seconds(self, message: messages.Message, model: ModelFacts, plan: Plan, spec: str) -> float:
         if isinstance(message, messages.Push):
             return costs.adding_seconds(model, plan)
         is_new, self._encoded = message.version > self._encoded, max(self._encoded, message.version)

@@ -18,8 +18,8 @@ _PASS_SECONDS = 1e-9  # for each weight: a subtraction, a scan or a checksum
 _SPARSE_SECONDS = 2e-8  # for each value, to encode or to decode and add it
 _DENSE_SECONDS = 2e-9
 # No codec's timing sees these two.
-SENDING_SECONDS = 3e-9  # for each byte, to frame, encrypt and send it
-ROUND_SECONDS = 1e-3  # for the messages of one push and its update
+_SENDING_SECONDS = 3e-9  # for each byte, to frame, encrypt and send it
+_TURN_SECONDS = 5e-4  # for a push or an update, with the small messages around it
 
 Codecs = Choice | Plan
 
@@ -39,6 +39,11 @@ def coding_seconds(model: ModelFacts, spec: str) -> float:
     density = parse_codec(spec).density
     each = _SPARSE_SECONDS * density if density < 1 else _DENSE_SECONDS
     return _MESSAGE_SECONDS * model.fragments + (each + _PASS_SECONDS) * model.size
+
+
+def sending_seconds(model: ModelFacts, spec: str) -> float:
+    """At either end."""
+    return _SENDING_SECONDS * payload_bytes(model, spec) + _TURN_SECONDS * model.fragments
 
 
 def worker_seconds(model: ModelFacts, codecs: Codecs, workers: int) -> float:

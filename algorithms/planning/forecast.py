@@ -19,6 +19,7 @@ from gradwire.core.settings.declared import Settings
 Limit = Literal["compute", "link", "data", "rounds", "noise", "steps"]
 
 _NOTABLE = 1.15  # times the speed-up, if one limit were lifted
+CLEARLY = 1.1  # sooner, or later
 _FREE_LINK = Route(1e12, 1e12)
 
 
@@ -71,6 +72,14 @@ def limit_of(settings: Settings, measured: Measurements) -> Limit:
         return most
     # A longer run forgives any of those, so its length comes last.
     return "steps" if forecast(settings, replace(measured, run_steps=math.inf)).speed_up > enough else "compute"
+
+
+def best_count(settings: Settings, measured: Measurements, most: int) -> int:
+    """Of workers on one shared link. It is the present one unless another is clearly sooner."""
+    counts = sorted({measured.workers, most, *(2**power for power in range(most.bit_length()))})
+    speed_ups = {count: forecast(settings, with_workers(measured, count)).speed_up for count in counts}
+    best = max(counts, key=speed_ups.__getitem__)
+    return best if speed_ups[best] > CLEARLY * speed_ups[measured.workers] else measured.workers
 
 
 def with_workers(measured: Measurements, count: int) -> Measurements:

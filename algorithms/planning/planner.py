@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Literal
 
 from gradwire.algorithms.algorithm import Choice
 from gradwire.algorithms.measurements import Measurements, Route
@@ -24,8 +25,11 @@ _ONLY_IN = {
 }
 _GOOD = Choice("local", "topk:0.01", "topk:0.02", 2)  # the thinnest that is known to cost little quality
 _COSTLY = 0.85  # of what a step of that one is worth
-# How much sooner another choice must be, so that noise in the measurements changes nothing.
-_BETTER, _BETTER_WHILE_SETTLING = 1.03, 1.3
+
+# Of the current plan: it was made before the steps and codecs were timed, or just now, or a while ago.
+Standing = Literal["guessed", "settling", "settled"]
+# How much sooner another choice must be. Noise in the measurements then changes nothing, and a guess leaves no trace.
+_BETTER: dict[Standing, float] = {"guessed": 1.0, "settling": 1.3, "settled": 1.03}
 _FOR_ANOTHER_MODE = 1.07  # on top: a switch takes a flush, and the optimizer's state stays behind
 
 
@@ -66,9 +70,9 @@ def is_all_set(settings: Settings) -> bool:
 
 
 def make_plan(
-    settings: Settings, measured: Measurements, current: Plan | None = None, is_settling: bool = False
+    settings: Settings, measured: Measurements, current: Plan | None = None, standing: Standing = "settled"
 ) -> Proposal:
-    """The quickest way to one machine's quality. While `current` is settling, only a much better plan replaces it."""
+    """The quickest way to one machine's quality."""
 
     def planned(choice: Choice) -> Plan:
         return ALGORITHMS[choice.mode].plan(choice, settings, measured, current)
@@ -83,7 +87,7 @@ def make_plan(
         estimates, choice = Estimates(measured, measured.slowest), Choice.of(current)
     else:
         estimates, choice = _for_the_slowest_worth_serving(settings, measured, measured.slowest, measured.typical)
-    if current and _may_stay(Choice.of(current), choice, settings, estimates, is_settling):
+    if current and _may_stay(Choice.of(current), choice, settings, estimates, standing):
         choice = Choice.of(current)
     reason, is_timed = wording.reason_for(estimates.route, measured.step_seconds), measured.step_seconds is not None
     return Proposal(planned(choice), reason, is_timed, _warning(choice, estimates))
@@ -121,13 +125,13 @@ def _for_the_slowest_worth_serving(
     return estimates, choice
 
 
-def _may_stay(kept: Choice, best: Choice, settings: Settings, estimates: Estimates, is_settling: bool) -> bool:
+def _may_stay(kept: Choice, best: Choice, settings: Settings, estimates: Estimates, standing: Standing) -> bool:
     measured = estimates.measured
     if kept.steps > max(best.steps, 1.5 * estimates.most_steps) or (kept.waits and measured.workers == 1):
         return False
     if kept.mode == "sync" and not (_allows_lockstep(settings, measured) and estimates.route == measured.slowest):
         return False
-    margin = (_BETTER_WHILE_SETTLING if is_settling else _BETTER) * (_FOR_ANOTHER_MODE if kept.mode != best.mode else 1)
+    margin = _BETTER[standing] * (_FOR_ANOTHER_MODE if kept.mode != best.mode and standing != "guessed" else 1)
     return estimates.cost(kept) <= margin * estimates.cost(best)
 
 

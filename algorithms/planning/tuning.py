@@ -90,8 +90,7 @@ class Estimates:
         return self._times[key]
 
     def _sending_seconds(self, codecs: costs.Codecs) -> float:
-        sent = costs.payload_bytes(self._model, codecs.up) + costs.payload_bytes(self._model, codecs.down)
-        return costs.SENDING_SECONDS * sent + costs.ROUND_SECONDS * self._model.fragments
+        return costs.sending_seconds(self._model, codecs.up) + costs.sending_seconds(self._model, codecs.down)
 
 
 def _codec_pairs(settings: Settings, workers: int) -> list[tuple[str, str]]:

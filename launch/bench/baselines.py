@@ -95,7 +95,8 @@ def train_plainly(job: Job, steps: int, ranks: int, is_low_rank: bool, seed: int
                 gradient.copy_(compressor.approximate(gradient.flatten(1)).view_as(gradient))
         factor = rate_factor(job.schedule, job.warmup, done / steps, (done + ranks) / steps)
         stepper.schedulers.advance_to(done)
-        stepper.step(gradients, scaler.adaptation(Lockstep().scale(_DENSE, gain.value) if ranks > 1 else None, factor))
+        scale = Lockstep().scale(_DENSE, gain.value, stepper.is_adaptive) if ranks > 1 else None
+        stepper.step(gradients, scaler.adaptation(scale, factor))
     seconds = clock.now() - began
     saved = sum(matrices[index].numel() - _low_rank_size(matrices[index]) for index in low_rank)
     return Trained(_held_out_loss(job, weights, seed), seconds, 4 * (layout.size - saved))

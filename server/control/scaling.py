@@ -42,7 +42,7 @@ class RunScaling:
         """None leaves the optimizer exactly as it is."""
         if not self.is_on or self._count(plan) <= 1:
             return None
-        scale = ALGORITHMS[plan.mode].scale(plan, min(self.gain.value, self._count(plan)))
+        scale = ALGORITHMS[plan.mode].scale(plan, min(self.gain.value, self._count(plan)), self._model.is_adaptive)
         return Scale(round(scale.gain, 2), round(scale.span, 2), round(scale.batches, 2))
 
     def note_batch(self, worker: WorkerState, batch: Computed, plan: Plan) -> None:

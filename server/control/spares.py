@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gradwire.algorithms.planning import wording
-from gradwire.algorithms.planning.forecast import forecast, with_workers
+from gradwire.algorithms.planning.forecast import CLEARLY, best_count, forecast
 from gradwire.algorithms.planning.planner import is_left_to_gradwire
 from gradwire.core.events import Notice
 from gradwire.core.records import Finding
@@ -17,7 +17,6 @@ from gradwire.server.control.workers import Workers
 
 _REVIEW_SECONDS = 1.0
 _REVIEWS = 3  # in a row that must agree, since a flush and a catch-up are costly on such a link
-_BETTER = 1.1  # how much sooner another number of workers must be
 
 
 class Spares:
@@ -38,7 +37,7 @@ class Spares:
         if now - self._reviewed_at < _REVIEW_SECONDS or len(working) != self._steering.measured.workers:
             return
         self._reviewed_at, (wanted, speed_up) = now, self._wanted(len(working), len(working) + len(spare))
-        is_notable, is_too_many = wanted != len(working) or speed_up < 1 / _BETTER, wanted < len(working)
+        is_notable, is_too_many = wanted != len(working) or speed_up < 1 / CLEARLY, wanted < len(working)
         self._agreeing = is_notable * (1 + self._agreeing * (is_too_many == self._is_too_many))
         self._is_too_many = is_too_many
         if self._agreeing < _REVIEWS:
@@ -63,7 +62,4 @@ class Spares:
             return working, 1.0
         if not is_left_to_gradwire(settings) or any(worker.script for worker in self._workers.all):
             return working, present  # a script's steps are its own
-        counts = {working, most, *(2**power for power in range(most.bit_length()))}
-        speed_ups = {count: forecast(settings, with_workers(measured, count)).speed_up for count in sorted(counts)}
-        best = max(speed_ups, key=speed_ups.__getitem__)
-        return best if speed_ups[best] > _BETTER * present else working, present
+        return best_count(settings, measured, most), present

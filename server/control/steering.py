@@ -11,7 +11,7 @@ from msgspec import UNSET
 from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
 from gradwire.algorithms.planning import costs, wording
 from gradwire.algorithms.planning.forecast import limit_of
-from gradwire.algorithms.planning.planner import Proposal, make_plan
+from gradwire.algorithms.planning.planner import Proposal, Standing, make_plan
 from gradwire.compression.registry import parse_codec
 from gradwire.core.events import Notice, PlanChanged
 from gradwire.core.plan import Plan, Scale
@@ -23,7 +23,9 @@ from gradwire.server.control.workers import Workers, WorkerState
 from gradwire.server.data.ledger import Ledger
 from gradwire.server.data.progress import Progress
 
-_PLANNING_SECONDS = 0.25
+_PLANNING_SECONDS, _SETTLED_PLANNING_SECONDS = 0.25, 1.0
+_EAGER_SECONDS = 2.0  # after a change
+_REPORTS_TO_BE_TIMED = 3  # of a worker's codecs; the first ones are slow
 _LEAST_STAY_SECONDS, _LONGEST_STAY_SECONDS = 1.0, 30.0
 _FIRST_QUIET_SECONDS = 10.0  # between two lines about the plan; it doubles with each
 _LEAST_SCRIPT_STEPS = 128  # that a loop is taken to last
@@ -52,7 +54,7 @@ class Steering:
         self.plan = self._proposal.plan
         self._planned_at = self._changed_at = self._told_at = -math.inf
         self._costly_since: float | None = None
-        self._planned_for = self._changes = 0
+        self._planned_for = self._changes = self._known = 0
         self._quiet_seconds = _FIRST_QUIET_SECONDS
         self._recorded = self._told = ""
         self._has_warned = False
@@ -87,16 +89,17 @@ class Steering:
 
     def propose(self, now: float, afresh: bool = False) -> Plan | None:
         """Another plan, if it is time for one. The caller then calls `adopt`, at once or after a flush."""
-        present = len(self._workers.present)
+        present, knowledge = len(self._workers.present), self._knowledge()
         is_news, self._planned_for = afresh or present != self._planned_for, present
-        if not is_news and now - self._planned_at < _PLANNING_SECONDS:
+        has_learnt, self._known = knowledge > self._known, max(knowledge, self._known)
+        pause = _PLANNING_SECONDS if now - self._changed_at < _EAGER_SECONDS else _SETTLED_PLANNING_SECONDS
+        if not (is_news or has_learnt) and now - self._planned_at < pause:
             return None
-        had_steps, self._planned_at = self.measured.step_seconds is not None, now
-        self.measured = self._measure()
-        is_news |= not had_steps and self.measured.step_seconds is not None
+        self.measured, self._planned_at = self._measure(), now
         stay = min(_LONGEST_STAY_SECONDS, _LEAST_STAY_SECONDS * 1.5**self._changes)
         is_settling = not is_news and now - self._changed_at < stay
-        self._proposal = make_plan(self._settings, self.measured, None if afresh else self.plan, is_settling)
+        standing: Standing = "guessed" if has_learnt else "settling" if is_settling else "settled"
+        self._proposal = make_plan(self._settings, self.measured, None if afresh else self.plan, standing)
         if self._proposal.plan != self.plan or afresh:
             return self._proposal.plan
         self._announce(self._proposal, now)
@@ -107,6 +110,12 @@ class Steering:
             self._changed_at, self._changes = now, min(self._changes + 1, 10)
         self.plan = plan
         self._announce(self._proposal, now)
+
+    def _knowledge(self) -> int:
+        """1 once a step is timed, and 2 once the codecs are too."""
+        timings = [worker.timing for worker in self._workers.present]
+        has_steps = any(timing.is_timed for timing in timings)
+        return has_steps + (has_steps and any(len(timing.codec_slowness) >= _REPORTS_TO_BE_TIMED for timing in timings))
 
     def _announce(self, proposal: Proposal, now: float) -> None:
         summary, is_sure = str(self.plan), proposal.is_measured
