@@ -1,5 +1,6 @@
 """The base of codecs that send a fixed-width code per weight and an fp32 scale per block of weights."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
@@ -13,6 +14,7 @@ from gradwire.compression.delta import DenseDelta, chunk_size
 from gradwire.core.errors import PeerError
 from gradwire.core.model.transfer import to_device, to_host
 
+_KEPT_WEIGHTS = 1 << 20  # up to which expanding once is quicker than on each use
 SMALLEST_NORMAL = 2.0**-126  # the least divisor: some devices take anything smaller for zero
 
 
@@ -79,7 +81,8 @@ class BlockCodec(Codec):
                 values.view(-1, cls.block).mul_(column[start // cls.block : (start + step) // cls.block])
                 yield values[: size - start]
 
-        return DenseDelta(size, pieces, [packed, column])
+        kept = functools.cache(lambda: list(pieces()))  # a push is measured, sketched and added
+        return DenseDelta(size, kept if packed.is_cpu and size <= _KEPT_WEIGHTS else pieces, [packed, column])
 
     @classmethod
     def _blocks(cls, chunk: Tensor) -> Tensor:
