@@ -20,13 +20,13 @@ def build_parser() -> argparse.ArgumentParser:
     import argparse
     import importlib.metadata
 
-    from gradwire.cli import bench, check, control, demo, report, status, training, wizard
+    from gradwire.cli import bench, check, control, demo, estimate, report, status, training, wizard
 
     description = "Train one PyTorch model on the machines you have, over the network you have."
     parser = argparse.ArgumentParser(prog="gradwire", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gradwire {importlib.metadata.version('gradwire')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for module in (demo, wizard, training, check, control, status, report, bench):
+    for module in (demo, wizard, training, check, estimate, control, status, report, bench):
         module.register(commands)
     return parser
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from gradwire.cli.wizard_questions import Interview
 
+_ASSUMED_LINK = "20mbit,30ms"
 _AGAIN = {"no": "leave", "same": "with the same settings", "change": "with new answers"}
 
 
@@ -35,6 +36,7 @@ def _wizard(_: argparse.Namespace) -> None:
     try:
         while True:
             command, job, chosen = _set_up(console, interview)
+            _show_estimate(console, command, job, chosen)
             if not click.confirm("Start now?", default=True):
                 break
             failure = _run(console, command, job, chosen)
@@ -61,6 +63,21 @@ def _set_up(console: Console, interview: Interview) -> tuple[str, str, dict[str,
     if path := interview.save("Save these settings? A file name, or no", "gradwire.toml", format_config(chosen)):
         console.print(f"Saved. Use them with:\n  {command_line(['gradwire', command, job, '--config', str(path)])}")
     return command, job, chosen
+
+
+def _show_estimate(console: Console, command: str, job: str, chosen: dict[str, Any]) -> None:
+    from gradwire.core.settings.declared import Settings, read_settings
+    from gradwire.launch.estimate.predicting import estimate
+    from gradwire.monitor.estimate_report import estimate_report
+
+    is_here, workers = command == "run", chosen.get("workers") or chosen["min_workers"]
+    place = "on this machine" if is_here else f"on machines like this one, sharing a link of {_ASSUMED_LINK}"
+    console.print(f"\nTiming a few steps, for workers {place}...")
+    try:
+        settings = Settings(**read_settings("run", {**chosen, "link": None if is_here else _ASSUMED_LINK}))
+        console.print(*estimate_report(estimate([job], settings, sorted({1, workers}), is_here)), sep="\n")
+    except GradwireError as error:
+        console.print(f"No estimate: {printable(str(error), keep_lines=True)}", style="yellow")
 
 
 def _run(console: Console, command: str, job: str, chosen: dict[str, Any]) -> GradwireError | None:

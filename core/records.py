@@ -217,6 +217,20 @@ class Scaling(msgspec.Struct, frozen=True):
     speed_limit: str
 
 
+class Estimate(msgspec.Struct, frozen=True, kw_only=True):
+    """Of a run that has not begun."""
+
+    workers: int
+    seconds: float
+    speed_up: float  # to one machine's quality
+    limit: str
+    is_worth_it: bool  # against the next fewer workers that are
+    workers_used: int
+    plan: str
+    step_seconds: float  # of one machine
+    batches: int
+
+
 class Snapshot(Work):
     job: str
     weights: int  # trained ones

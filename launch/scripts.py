@@ -36,13 +36,18 @@ def supervised_script(settings: Settings) -> Iterator[None]:
 def start_script(command: Sequence[str], chosen: Mapping[str, Any]) -> Child:
     told, device = {"give_up_after": _ORPHAN_SECONDS, **chosen}, str(chosen.get("device", ""))
     variables = {_variable(name): str(told[name]) for name in (*KEYWORDS, "index") if told.get(name) is not None}
-    variables["OMP_NUM_THREADS"] = str(chosen["threads"])
+    variables |= hardware_variables(device, chosen["threads"])
+    return Child([sys.executable, *command], variables, capture=True, stdin=subprocess.DEVNULL)
+
+
+def hardware_variables(device: str, threads: int | None) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
     if device.startswith("cuda:"):  # so that the script's plain "cuda" is its own
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         variables["CUDA_VISIBLE_DEVICES"] = visible[int(device[5:])] if visible[0] else device[5:]
     elif device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = "-1"
-    return Child([sys.executable, *command], variables, capture=True, stdin=subprocess.DEVNULL)
+    return variables
 
 
 def _variable(name: str) -> str:

@@ -9,12 +9,12 @@ import asyncio
 import contextlib
 import threading
 
+from gradwire.algorithms.planning.costs import PAYLOAD_SHARE
 from gradwire.core.settings.address import Address
 
 _SLICE_SECONDS = 0.004  # of the link's time, forwarded at once
 _MIN_SLICE_BYTES = 1500
 _MAX_SLICE_BYTES = 2**18
-_PAYLOAD_SHARE = 1448 / 1514  # of a full Ethernet frame; the rest is headers
 
 
 class _Direction:
@@ -81,7 +81,7 @@ class Shaper:
                 int(min(_MAX_SLICE_BYTES, max(_MIN_SLICE_BYTES, direction.rate * _SLICE_SECONDS)))
             ):
                 now = self._loop.time()
-                direction.free_at = max(direction.free_at, now) + len(data) / (direction.rate * _PAYLOAD_SHARE)
+                direction.free_at = max(direction.free_at, now) + len(data) / (direction.rate * PAYLOAD_SHARE)
                 direction.carried += len(data)
                 await in_flight.put((direction.free_at + self.round_trip / 2, data))
                 await asyncio.sleep(direction.free_at - now - 2 * _SLICE_SECONDS)  # early, so the link never idles

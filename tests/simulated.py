@@ -1,0 +1,24 @@
+"""Runs in virtual time, for tests that judge quality or timing. A busy machine changes nothing in them."""
+
+from gradwire.core.job.source import open_job
+from gradwire.simulation import run
+
+STEP = 0.08
+
+
+def simulation(job, link=run.FAST_LINK, **settings):
+    return run.Simulation(open_job(job), link, **settings)
+
+
+def simulate(job, workers=4, link=run.FAST_LINK, step=STEP, **settings):
+    """`workers` is their number, or the seconds of each one's step."""
+    return run.simulate(open_job(job), [step] * workers if isinstance(workers, int) else workers, link, **settings)
+
+
+def seen(running, kind, /, **fields):
+    """Of a run that has ended; callbacks hear of events on a thread of their own."""
+    return [e for e in running.events if e["event"] == kind and all(e.get(k) == v for k, v in fields.items())]
+
+
+def loss(summary):
+    return summary["validation"]["loss"]
