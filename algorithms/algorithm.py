@@ -36,8 +36,11 @@ class Algorithm(ABC):
     def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan: ...
 
     @abstractmethod
-    def scale(self, plan: Plan, gain: float, is_adaptive: bool) -> Scale:
-        """Of each optimizer step, so that a step of all workers stands for `gain` steps of one machine."""
+    def scale(self, plan: Plan, gain: float, averaged: float, is_adaptive: bool) -> Scale:
+        """Of each optimizer step, so that a step of all workers stands for `gain` steps of one machine.
+
+        The square of their mean push is `averaged` times smaller than that of one.
+        """
 
     @abstractmethod
     def steps_ahead(self, plan: Plan, steps: int, workers: int) -> int:

@@ -19,7 +19,7 @@ class Asynchronous(Algorithm):
             mode=self.mode, payload="gradient", closing="push", up=choice.up, down=choice.down, staleness=staleness
         )
 
-    def scale(self, plan: Plan, gain: float, is_adaptive: bool) -> Scale:
+    def scale(self, plan: Plan, gain: float, averaged: float, is_adaptive: bool) -> Scale:
         """Every batch has a whole step already. But stale gradients act as momentum, so the optimizer needs less."""
         return Scale(span=gain)
 

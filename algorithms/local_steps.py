@@ -49,7 +49,7 @@ class LocalSteps(Algorithm):
         has_outer_step = settings.outer_lr is not None or settings.outer_momentum is not None
         return plan if has_outer_step else _with_merge(plan, measured)
 
-    def scale(self, plan: Plan, gain: float, is_adaptive: bool) -> Scale:
+    def scale(self, plan: Plan, gain: float, averaged: float, is_adaptive: bool) -> Scale:
         if plan.merge_power:
             given = _GIVEN_BY_THE_MERGE if is_adaptive else _GIVEN_UNDER_SGD
             return Scale(gain ** (1 - given * plan.merge_power), gain**SPAN_POWER)

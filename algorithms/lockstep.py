@@ -17,9 +17,8 @@ class Lockstep(Algorithm):
             mode=self.mode, payload="gradient", closing="batches", up=choice.up, down=choice.down, round_batches=batches
         )
 
-    def scale(self, plan: Plan, gain: float, is_adaptive: bool) -> Scale:
-        """Where more batches add no gain, they no longer lower the noise that Adam divides by."""
-        return Scale(gain, gain**SPAN_POWER, batches=gain)
+    def scale(self, plan: Plan, gain: float, averaged: float, is_adaptive: bool) -> Scale:
+        return Scale(gain, gain**SPAN_POWER, averaged=min(gain, averaged))
 
     def steps_ahead(self, plan: Plan, steps: int, workers: int) -> int:
         return 0

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gradwire.compression.codec import Codec, total_size
 from gradwire.core.model.fragments import Shapes, fragment_count
-
-_SHARE_BESIDE_DATA = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +34,11 @@ class Route:
     up_rate: float
     down_rate: float
     round_trip: float = 0.0
-    spare: float = 1.0  # the part of `down_rate` that batches leave to updates
+    batch_bytes: float = 0.0  # that go down for each step, beside the updates
 
-    def beside(self, data_rate: float) -> Route:
-        """Where batches fill the link, updates queue whatever their size, and thinner ones would buy almost no time."""
-        data_rate = min(data_rate, self.down_rate)
-        return replace(self, spare=max(self.down_rate - data_rate, _SHARE_BESIDE_DATA * data_rate) / self.down_rate)
+    @property
+    def data_seconds(self) -> float:
+        return self.batch_bytes / self.down_rate
 
 
 @dataclass(frozen=True, kw_only=True)

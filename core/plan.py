@@ -12,7 +12,7 @@ class Scale(msgspec.Struct, frozen=True, array_like=True):
 
     gain: Multiple = 1.0  # it follows the gradient as far as so many of those steps
     span: Multiple = 1.0  # its momentum fades as over so many
-    batches: Multiple = 1.0  # in its gradient
+    averaged: Multiple = 1.0  # the square of its gradient is so many times smaller
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

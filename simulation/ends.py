@@ -115,7 +115,7 @@ class _ServerEnd(_End, ServerEnd):
         return None
 
     def _coding_seconds(self, message: messages.Message, model: ModelFacts, plan: Plan, spec: str) -> float:
-        if isinstance(message, messages.Push):
+        if not isinstance(message, messages.Update):
             return costs.adding_seconds(model, plan)
         is_new, self._encoded = message.version > self._encoded, max(self._encoded, message.version)
         return is_new * costs.closing_seconds(model, plan)

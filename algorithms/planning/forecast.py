@@ -61,8 +61,8 @@ def limit_of(settings: Settings, measured: Measurements) -> Limit:
     replace, alone = dataclasses.replace, measured.computing_seconds or measured.step_seconds
     route = measured.typical or _FREE_LINK
     lifted: dict[Limit, Measurements] = {
-        "link": replace(measured, typical=_FREE_LINK),
-        "data": replace(measured, step_seconds=alone, typical=replace(route, spare=1.0)),
+        "link": replace(measured, typical=replace(_FREE_LINK, batch_bytes=route.data_seconds * _FREE_LINK.down_rate)),
+        "data": replace(measured, step_seconds=alone, typical=replace(route, batch_bytes=0.0)),
         "rounds": replace(measured, worker_slowness=0.0, server_slowness=0.0),
         "noise": replace(measured, swinging=0.0),
     }

@@ -24,12 +24,13 @@ _ONLY_IN = {
     "round_batches": ("sync",),
 }
 _GOOD = Choice("local", "topk:0.01", "topk:0.02", 2)  # the thinnest that is known to cost little quality
-_COSTLY = 0.85  # of what a step of that one is worth
+_COSTLY = 0.8  # of what the other workers add under that one
 
 # Of the current plan: it was made before the steps and codecs were timed, or just now, or a while ago.
 Standing = Literal["guessed", "settling", "settled"]
 # How much sooner another choice must be. Noise in the measurements then changes nothing, and a guess leaves no trace.
 _BETTER: dict[Standing, float] = {"guessed": 1.0, "settling": 1.3, "settled": 1.03}
+_WORTH_SERVING = 0.25  # of the time that a worker would save on a typical link, which it must save on its own
 _FOR_ANOTHER_MODE = 1.07  # on top: a switch takes a flush, and the optimizer's state stays behind
 
 
@@ -118,7 +119,12 @@ def _for_the_slowest_worth_serving(
     """A link is served unless that costs the others more than its worker adds. A far one may still get thin updates."""
     routes = dict.fromkeys((slowest, dataclasses.replace(slowest, round_trip=typical.round_trip), typical))
     options = [(each, _best(settings, each)) for each in (Estimates(measured, route) for route in routes)]
-    allowed = options[-1][0].cost(options[-1][1]) / (1 - 1 / max(2, measured.workers))
+    allowed = options[-1][0].cost(options[-1][1])
+    if len(options) > 1 and measured.workers > 1:
+        rest = max(1.0, measured.effective_workers - 1)
+        others = Estimates(dataclasses.replace(measured, workers=measured.workers - 1, effective_workers=rest), typical)
+        without = others.cost(_best(settings, others))
+        allowed = max(allowed, without - _WORTH_SERVING * (without - allowed))
     estimates, choice = next((each, choice) for each, choice in options if each.cost(choice) <= allowed)
     if choice.mode == "sync" and estimates.route != slowest:  # lockstep would wait for the slowest all the same
         choice = min(estimates.local_choices(settings), key=estimates.cost)
@@ -139,6 +145,6 @@ def _warning(choice: Choice, estimates: Estimates) -> str | None:
     route, room = estimates.route, _GOOD.steps * estimates.step
     up, down = estimates.link_seconds(_GOOD)
     is_forced = estimates.measured.workers > 1 and route.round_trip + up + down > room
-    if not is_forced or estimates.worth(choice) > _COSTLY * estimates.worth(_GOOD):
+    if not is_forced or estimates.worth(choice) - 1 > _COSTLY * (estimates.worth(_GOOD) - 1):
         return None
-    return wording.warning_for(choice.steps, choice.up, route, is_latency=route.round_trip > up + down)
+    return wording.warning_for(choice.steps, choice.up, route, estimates.step, is_latency=route.round_trip > up + down)

@@ -15,11 +15,11 @@ from gradwire.compression.registry import parse_codec
 # The waste of four workers that take 500 steps each.
 _WORKERS, _STEPS = 4, 500
 _IN_LOCKSTEP = 0.14
-_FOR_OWN_OPTIMIZERS = 0.05
-_PER_STEP_OF_LAG = 0.22
+_FOR_OWN_OPTIMIZERS = 0.1
+_PER_STEP_OF_LAG = 0.25
 _FOR_HOLDING_BACK = 0.004  # times H / density, the steps between two sendings of a weight
 _WHEN_UNSCALED = 1.2
-_LONGEST_STEPS = 8 * _STEPS  # longer runs forgive more, but that is measured only so far
+_LONGEST_STEPS = 2 * _STEPS  # longer runs forgive more, but that is measured only so far
 
 
 def worth(choice: Choice, measured: Measurements, late_steps: float) -> float:

@@ -58,9 +58,10 @@ class Estimates:
     def step_seconds(self, choice: Choice) -> float:
         """Of the fastest worker, with its share of a round's work and waiting."""
         own, wait, busiest = self._seconds(choice)
-        computing = choice.steps * self.step
-        if (choice.waits or choice.mode == "sync") and self.measured.workers > 1:
-            return (computing + self.measured.straggling + self.worker_seconds(choice) + wait) / choice.steps
+        computing, measured = choice.steps * (self.measured.computing_seconds or self.step), self.measured
+        busiest = max(busiest, self.link_seconds(choice)[1] / _BUSY_SHARE + choice.steps * self.route.data_seconds)
+        if choice.mode == "sync" or (choice.waits and measured.workers > 1):
+            return max(computing + measured.straggling + self.worker_seconds(choice) + wait, busiest) / choice.steps
         if self._model.fragments > 1:  # its codecs may run beside the steps, so only the steps hide the link
             busiest = max(busiest, own + self.route.round_trip + sum(self.link_seconds(choice)))
         return max(computing + own, wait + self.worker_seconds(choice), busiest) / choice.steps
@@ -81,12 +82,12 @@ class Estimates:
         return coding + workers * self._sending_seconds(codecs)
 
     def _seconds(self, codecs: costs.Codecs) -> tuple[float, float, float]:
-        """Of a round: what it takes from a worker, the wait for each fragment's update, and the busiest stage."""
+        """Of a round: what it takes from a worker, the wait for each fragment's update, and the busier of uplink and server."""
         if (key := (codecs.up, codecs.down)) not in self._times:
             (up, down), server = self.link_seconds(codecs), self.server_seconds(codecs)
             own = self.worker_seconds(codecs) + self.measured.server_share * server
             wait = self.route.round_trip + (up + server + down) / self._model.fragments
-            self._times[key] = own, wait, max(up, server, down / self.route.spare) / _BUSY_SHARE
+            self._times[key] = own, wait, max(up, server) / _BUSY_SHARE
         return self._times[key]
 
     def _sending_seconds(self, codecs: costs.Codecs) -> float:

@@ -31,12 +31,12 @@ def reason_for(route: Route, step_seconds: float | None) -> str:
     return f"{step}each worker's link carries {rates}, round trip {format_duration(route.round_trip)}"
 
 
-def warning_for(steps: int, up: str, route: Route, is_latency: bool) -> str:
+def warning_for(steps: int, up: str, route: Route, step_seconds: float, is_latency: bool) -> str:
     if is_latency:
         cause, remedy = f"A round trip of {format_duration(route.round_trip)}", "a server nearer to the workers"
     else:
         cause, remedy = f"A link of {format_rate(min(route.up_rate, route.down_rate))} for each worker", "a faster link"
-        remedy += ", --local-data" if route.spare < 0.5 else ""
+        remedy += ", --local-data" if route.data_seconds > step_seconds / 2 else ""
     return (
         f"{cause} lets workers send only {_amount(up, 'changes')} {_every(steps)}, which costs quality: expect "
         "a higher loss than one machine reaches on the same samples. "

@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 from gradwire.algorithms.scaling.instability import LossWatch
-from gradwire.algorithms.scaling.noise import useful_gain
+from gradwire.algorithms.scaling.noise import Noise, averaging, useful_gain
 
 Limit = Literal["workers", "noise", "instability"]
 
@@ -18,16 +18,20 @@ _LEAST_CHANGE = 1.1  # that workers are told of
 class Gain:
     def __init__(self) -> None:
         self.value = 1.0
-        self.swinging = 0.0
+        self.noise = Noise()
         self.alarms = 0
         self._workers = self._level = 1.0
         self._ceiling = math.inf
         self._losses = LossWatch()
 
     @property
+    def averaged(self) -> float:
+        return averaging(self._workers, self.noise.agreed)
+
+    @property
     def limit(self) -> Limit:
         """What holds it down."""
-        useful = useful_gain(self._workers, self.swinging)
+        useful = useful_gain(self._workers, self.noise.swinging)
         if min(useful, self._ceiling) * _LEAST_CHANGE >= self._workers:
             return "workers"
         return "noise" if useful <= self._ceiling else "instability"
@@ -37,8 +41,8 @@ class Gain:
         self._workers = max(1.0, workers)
         self._follow(0.0)
 
-    def note_swinging(self, share: float) -> None:
-        self.swinging = share
+    def note_noise(self, noise: Noise) -> None:
+        self.noise = noise
         self._follow(0.0)
 
     def note_batch(self, worker: str, loss: float | None) -> None:
@@ -58,7 +62,7 @@ class Gain:
 
     def _follow(self, steps: float) -> None:
         """Down at once, and up slowly."""
-        target = min(useful_gain(self._workers, self.swinging), self._ceiling)
+        target = min(useful_gain(self._workers, self.noise.swinging), self._ceiling)
         self._level = min(target, self._level * self._workers ** (steps / _RAMP_STEPS))
         is_whole = self._level in (1.0, self._workers) and abs(self._level - self.value) > 0.02 * self._level
         if is_whole or not 1 / _LEAST_CHANGE < self._level / self.value < _LEAST_CHANGE:

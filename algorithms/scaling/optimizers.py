@@ -33,9 +33,9 @@ def _sgd(group: Group, scale: Scale) -> tuple[float, dict[str, Any]]:
 
 
 def _adam(group: Group, scale: Scale) -> tuple[float, dict[str, Any]]:
-    """It divides by the gradient's noise. The second beta stays, since the bias correction takes it for constant."""
+    """It divides by the gradient's size. The second beta stays, since the bias correction takes it for constant."""
     first, *others = group["betas"]
-    return scale.batches**-0.5, {"betas": (first**scale.span, *others)}
+    return scale.averaged**-0.5, {"betas": (first**scale.span, *others)}
 
 
 def _lion(group: Group, scale: Scale) -> tuple[float, dict[str, Any]]:
@@ -53,12 +53,15 @@ def _muon(group: Group, scale: Scale) -> tuple[float, dict[str, Any]]:
 
 
 def _change_of_noise(own: tuple[float, ...], shortened: tuple[float, ...], scale: Scale) -> float:
-    """Lion and Muon normalise a blend of the gradient and its running mean, and so divide by the noise of that."""
+    """Lion and Muon normalise a blend of the gradient and its running mean, and so divide by the noise of that.
+
+    Where a slope outweighs the noise, the divisor does not grow. So it counts as 1 at most, and no step overshoots.
+    """
 
     def variance(blend: float, fading: float) -> float:
         return (1 - blend) ** 2 + blend**2 * (1 - fading) / (1 + fading)
 
-    return min(1.0, math.sqrt(variance(*shortened) / variance(*own) / scale.batches))
+    return min(1.0, math.sqrt(variance(*shortened) / variance(*own) / scale.averaged))
 
 
 # By the name of a class or of its base, since Lion, and Adam in few bits, come from other packages.

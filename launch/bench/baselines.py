@@ -87,15 +87,15 @@ def train_plainly(job: Job, steps: int, ranks: int, is_low_rank: bool, seed: int
                 gain.note_batch(str(rank), result.loss)
             flat = [_flat(result, weights.pieces) for result in computed]
             sketches = [sketch_of(DenseDelta(layout.size, lambda each=each: [each], [each])) for each in flat[:4]]  # type: ignore[misc]
-            if (swinging := noise.note_round(sketches)) is not None:
-                gain.note_swinging(swinging)
+            if measured := noise.note_round(sketches):
+                gain.note_noise(measured)
             gradients = list(layout.split(torch.stack(flat).mean(0)))
         for index, compressor in low_rank.items():
             if (gradient := gradients[index]) is not None:
                 gradient.copy_(compressor.approximate(gradient.flatten(1)).view_as(gradient))
         factor = rate_factor(job.schedule, job.warmup, done / steps, (done + ranks) / steps)
         stepper.schedulers.advance_to(done)
-        scale = Lockstep().scale(_DENSE, gain.value, stepper.is_adaptive) if ranks > 1 else None
+        scale = Lockstep().scale(_DENSE, gain.value, gain.averaged, stepper.is_adaptive) if ranks > 1 else None
         stepper.step(gradients, scaler.adaptation(scale, factor))
     seconds = clock.now() - began
     saved = sum(matrices[index].numel() - _low_rank_size(matrices[index]) for index in low_rank)

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import tempfile
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.job.building import build_model

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
 import time
@@ -62,12 +61,13 @@ def predict(
     estimates, before = [], (1, 1.0)
     for count in sorted(counts):
         measured = _measurements(timed, settings, count, slowness, shared_cores)
-        if is_left_to_gradwire(settings) and not timed.is_script and forecast(settings, measured).speed_up < 1:
+        limit = limit_of(settings, measured)
+        is_too_thin = limit in ("link", "data") and forecast(settings, measured).speed_up < 1
+        if is_too_thin and is_left_to_gradwire(settings) and not timed.is_script:
             measured = _measurements(timed, settings, best_count(settings, measured, count), slowness, shared_cores)
         expected = forecast(settings, measured)
         speed_up = expected.speed_up * timed.step_seconds / expected.alone_seconds
         is_worth_it = count == 1 or speed_up >= before[1] + _WORTH_IT * (count - before[0])
-        limit = limit_of(settings, measured)
         is_crowded = limit == "compute" and expected.alone_seconds > 1.25 * timed.step_seconds and shared_cores
         estimates.append(
             Estimate(
@@ -96,13 +96,13 @@ def _with_given_length(timed: Timed, settings: Settings) -> Timed:
 def _measurements(timed: Timed, settings: Settings, count: int, slowness: float, cores: int | None) -> Measurements:
     model = ModelFacts(timed.shapes, timed.is_adaptive, steps_locally=timed.steps_locally, unscaled=timed.unscaled)
     down_rate, up_rate, round_trip = link_figures(settings.link or FAST_LINK)
-    route = Route(*(costs.PAYLOAD_SHARE * rate / count for rate in (up_rate, down_rate)), round_trip)
+    share = costs.PAYLOAD_SHARE / count
+    route = Route(share * up_rate, share * down_rate, round_trip, timed.batch_bytes)
     crowded = count * timed.cpu_seconds / cores if cores else 0.0
     mirror = timed.is_script * _MIRROR_PASSES * costs.PASS_SECONDS * model.size
     computing = max(timed.step_seconds, crowded) + mirror
-    step = max(computing, timed.batch_bytes / route.down_rate)
+    step = max(computing, route.data_seconds)
     by_length = (timed.steps or math.inf) / (count if timed.is_divided else 1)
-    route = route.beside(timed.batch_bytes / step)
     return Measurements(
         model=model,
         workers=count,

@@ -5,14 +5,12 @@ Usage: python -m gradwire.launch.estimate.probe RESULT SCRIPT [ARGUMENT...]
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import msgspec
 import torch

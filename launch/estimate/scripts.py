@@ -49,4 +49,6 @@ def time_script(command: Sequence[str], settings: Settings) -> Timed:
         ending = "\n".join(log.read_text("utf-8", "replace").splitlines()[-_LAST_LINES:])
     if code:
         raise UsageError(f"{command[0]} failed before its steps were timed:\n{ending}")
-    raise UsageError(f"{command[0]} defines no `job`, and as a script it took fewer than two steps of a torch optimizer")
+    raise UsageError(
+        f"{command[0]} defines no `job`, and as a script it took fewer than two steps of a torch optimizer"
+    )

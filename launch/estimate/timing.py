@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 
@@ -46,5 +47,5 @@ class StepTimer:
     def seconds(self) -> tuple[float, float]:
         """Of a step: on the clock, and of all cores."""
         clock, cpu = zip(*self._laps, strict=True)
-        usual = statistics.median(later - earlier for earlier, later in zip(clock, clock[1:], strict=False))
+        usual = statistics.median(later - earlier for earlier, later in itertools.pairwise(clock))
         return usual, (cpu[-1] - cpu[0]) / (len(cpu) - 1)

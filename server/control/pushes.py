@@ -229,8 +229,8 @@ class Pushes:
                     self._redoing.note_done(held.worker, ticket)
                 self._failures.forget(ticket)
                 counts[:] = counts[0] + 1, counts[1] + ticket.samples
-        if answer.swinging is not None:
-            self._steering.scaling.gain.note_swinging(answer.swinging)
+        if answer.noise:
+            self._steering.scaling.gain.note_noise(answer.noise)
         if not closed.is_final:
             self._steering.note_server_round(answer.seconds, len(closed.pushes))
         place = (self._rounds.applied, ledger.samples, ledger.epochs_done)

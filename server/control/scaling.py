@@ -7,7 +7,7 @@ import math
 from gradwire.algorithms.measurements import Measurements, ModelFacts
 from gradwire.algorithms.planning import wording
 from gradwire.algorithms.planning.forecast import forecast, limit_of, with_workers
-from gradwire.algorithms.planning.planner import is_scaled
+from gradwire.algorithms.planning.planner import is_all_set, is_scaled
 from gradwire.algorithms.registry import ALGORITHMS
 from gradwire.algorithms.scaling.gain import Gain
 from gradwire.core.events import Notice, ScalingChanged
@@ -40,10 +40,12 @@ class RunScaling:
 
     def scale(self, plan: Plan) -> Scale | None:
         """None leaves the optimizer exactly as it is."""
-        if not self.is_on or self._count(plan) <= 1:
+        if not self.is_on or (count := self._count(plan)) <= 1:
             return None
-        scale = ALGORITHMS[plan.mode].scale(plan, min(self.gain.value, self._count(plan)), self._model.is_adaptive)
-        return Scale(round(scale.gain, 2), round(scale.span, 2), round(scale.batches, 2))
+        scale = ALGORITHMS[plan.mode].scale(
+            plan, min(self.gain.value, count), self.gain.averaged, self._model.is_adaptive
+        )
+        return Scale(round(scale.gain, 2), round(scale.span, 2), round(scale.averaged, 2))
 
     def note_batch(self, worker: WorkerState, batch: Computed, plan: Plan) -> None:
         self.gain.note_workers(self._count(plan))
@@ -68,7 +70,7 @@ class RunScaling:
         return plan.round_batches if plan.closing == "batches" else round(self._workers.stepping_count, 2)
 
     def _look_out(self, plan: Plan, measured: Measurements) -> tuple[float | None, bool | None, str]:
-        if measured.typical is None or plan.closing == "push":  # no probe has run, or no forecast covers it
+        if measured.typical is None or is_all_set(self._settings):  # no probe has measured the link
             return None, None, ""
         settings, more = self._settings, with_workers(measured, measured.workers + 1)
         would_help = forecast(settings, more).speed_up >= forecast(settings, measured).speed_up + _WORTHWHILE

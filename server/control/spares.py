@@ -6,7 +6,7 @@ import math
 
 from gradwire.algorithms.planning import wording
 from gradwire.algorithms.planning.forecast import CLEARLY, best_count, forecast
-from gradwire.algorithms.planning.planner import is_left_to_gradwire
+from gradwire.algorithms.planning.planner import is_all_set, is_left_to_gradwire
 from gradwire.core.events import Notice
 from gradwire.core.records import Finding
 from gradwire.core.settings.declared import Settings
@@ -55,7 +55,7 @@ class Spares:
     def _wanted(self, working: int, most: int) -> tuple[int, float]:
         """And the present speed-up, as far as the link is to blame for it."""
         settings, measured = self._settings, self._steering.measured
-        if most < 2 or not measured.step_seconds or not measured.typical or measured.slowest is None:
+        if most < 2 or not measured.step_seconds or not measured.typical or is_all_set(settings):  # it has no probes
             return working, 1.0
         present = forecast(settings, measured).speed_up
         if working == most and (present >= 1 or not self._steering.is_link_the_limit()):

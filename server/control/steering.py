@@ -134,7 +134,7 @@ class Steering:
     def _measure(self) -> Measurements:
         workers, ledger, progress = self._workers, self._ledger, self._progress
         served = (worker for worker in workers.all if not worker.term.is_stalled and not worker.term.is_spare)
-        routes = [route for worker in served if (route := _route(worker, workers))]
+        routes = [route for worker in served if (route := _route(worker))]
         routes.sort(key=lambda route: -1 / route.up_rate - 1 / route.down_rate)
         timed = [worker for worker in workers.present if worker.timing.is_timed]
         paces = [workers.pace_of(worker) for worker in timed]
@@ -160,7 +160,7 @@ class Steering:
             step_seconds=min(paces, default=None),
             computing_seconds=min((worker.timing.computing or math.inf for worker in timed), default=None),
             is_scaled=self.scaling.is_on and not self.scaling.unscaled,
-            swinging=self.scaling.gain.swinging,
+            swinging=self.scaling.gain.noise.swinging,
             straggling=max(paces) - min(paces) if paces else 0.0,
             pushes_per_slowest_step=max(
                 1.0, max(map(workers.pace_of, workers.present), default=0.0) * workers.batches_per_second
@@ -176,10 +176,8 @@ class Steering:
         )
 
 
-def _route(worker: WorkerState, workers: Workers) -> Route | None:
+def _route(worker: WorkerState) -> Route | None:
     link = worker.timing.link
     if link.up.value is None or link.down.value is None:
         return None
-    return Route(link.up.value, link.down.value, link.round_trip).beside(
-        worker.timing.batch_bytes / workers.pace_of(worker)
-    )
+    return Route(link.up.value, link.down.value, link.round_trip, worker.timing.batch_bytes)

@@ -49,11 +49,11 @@ class Arithmetic:
                 rate = request.rate_factor * model.stepper.rate if model.stepper.rate else None
                 adapted = self._scaler.adaptation(request.scale, request.rate_factor)
                 publication = model.step(gathered, request.plan, adapted, request.codec) if gathered else None
-                swinging = self._noise.note_round(self._sketches.pop(request.round, []))
+                noise = self._noise.note_round(self._sketches.pop(request.round, []))
                 seconds, self._seconds = self._seconds + self._clock() - began, 0.0
                 changed = model.side_effects.changed if model.side_effects else ()
                 turned = None if knobs is model.knobs else model.knobs
-                return requests.RoundClosed(publication, rate, seconds, changed, turned, swinging)
+                return requests.RoundClosed(publication, rate, seconds, changed, turned, noise)
             case requests.Publish():
                 return model.publish(model.fragments.whole, request.codec)
             case requests.ApplyEdit():

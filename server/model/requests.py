@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from gradwire.algorithms.scaling.noise import Noise
 from gradwire.core.model.tensors import Buffer
 from gradwire.core.plan import Plan, Scale
 from gradwire.protocol.messages import Edit, Push
@@ -90,7 +91,7 @@ class RoundClosed:
     seconds: float  # of arithmetic, since the last round
     changed: Sequence[str] = ()  # frozen weights that the server's step has thawed or moved
     knobs: dict[str, Any] | None = None  # all that its hooks have turned, if they turned any now
-    swinging: float | None = None  # see algorithms/scaling/noise.py
+    noise: Noise | None = None
 
 
 @dataclass(frozen=True)

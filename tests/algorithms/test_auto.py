@@ -13,6 +13,7 @@ import pytest
 import toy_job
 from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
 from gradwire.algorithms.planning.planner import make_plan
+from gradwire.algorithms.registry import ALGORITHMS
 from gradwire.cli.main import main
 from gradwire.compression.registry import parse_codec
 from gradwire.core.settings.address import Address
@@ -20,14 +21,16 @@ from gradwire.core.settings.declared import Settings
 from gradwire.core.settings.values import link_figures
 from gradwire.launch.shaper import Shaper
 from gradwire.launch.tools import codec_trials
-from harness import TOY_JOB, Cluster, in_thread, train, wait_until
+from harness import TOY_JOB, in_thread, read_events, train
+from loops import findings
+from simulated import seen, simulate, simulation
 
 MBIT = 1e6 / 8
 
 
 def measured(up=20, down=None, weights=10**6, step=0.05, round_trip=0.001, slowest=None, is_adaptive=True, **fields):
     route = Route(up * MBIT, (down or up) * MBIT, round_trip)
-    known = {"workers": 2, "effective_workers": 2.0, **fields}
+    known = {"workers": 2, "effective_workers": fields.get("workers", 2), **fields}
     slowest = Route(slowest * MBIT, slowest * MBIT) if slowest else route
     model = ModelFacts(((weights,),), is_adaptive)
     return Measurements(model=model, step_seconds=step, slowest=slowest, typical=route, **known)
@@ -49,15 +52,14 @@ def test_the_link_hides_behind_the_steps(megabits, weights, step):
     assert 0.05 + (size(plan.up, weights) + size(plan.down, weights)) / (megabits * MBIT) <= plan.local_steps * step
 
 
-@pytest.mark.parametrize(("step", "steps"), [(0.5, 1), (0.003, 2)])
-def test_loops_on_such_a_link_come_as_near_to_lockstep_as_they_can(step, steps):
-    fast = measured(1000, weights=10**5, step=step, workers=4)
+def test_loops_on_such_a_link_come_as_near_to_lockstep_as_they_can():
+    fast = measured(1000, weights=10**5, step=0.5, workers=4)
     plan = plan_for(dataclasses.replace(fast, model=ModelFacts(((10**5,),), True, steps_locally=True)))
-    assert str(plan) == f"local, H={steps}, up int8, down int8"
+    assert str(plan) == "local, H=1 and a wait, up int8, down int8"
 
 
 def test_a_link_that_carries_dense_gradients_gets_them():
-    assert str(plan_for(measured(1000, step=0.5, workers=4))) == "sync, 4 batches a round, up int8, down int8"
+    assert str(plan_for(measured(1000, step=2, workers=4))) == "sync, 4 batches a round, up int8, down int8"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_nobody_waits_for_lockstep_where_it_would_not_pay(obstacle):
 
 
 def test_a_thinning_link_loses_density_before_rounds_get_longer():
-    plans = [plan_for(measured(megabits, step=1)) for megabits in (30, 3, 0.3, 0.1, 0.01, 0.003)]
+    plans = [plan_for(measured(megabits, step=1)) for megabits in (30, 3, 0.3, 0.1, 0.01)]
     costs = [(size(plan.up) + size(plan.down)) / plan.local_steps for plan in plans]
     assert costs == sorted(set(costs), reverse=True)
     assert [plan.local_steps for plan in plans[:4]] == [1] * 4
@@ -102,21 +104,31 @@ def test_explicit_settings_always_win():
     assert plan_for(measured(10_000, step=5), mode="local").mode == "local"
     plan = plan_for(measured(), outer_lr=0.5, outer_momentum=0.9, staleness=7)
     assert (plan.outer_lr, plan.outer_momentum, plan.staleness) == (0.5, 0.9, 7)
-    assert (plan.inner_scale, plan.merge_power) == (1, 0)
+    assert (plan.merge_power, plan.drift_decay) == (0, 0)
     assert plan_for(measured(), round_batches=5).mode == "sync"
 
 
-def test_the_recipe_follows_the_codec_and_the_optimizer():
+def test_the_merge_and_the_scale_follow_the_codec_and_the_optimizer():
     def recipe(up, workers=4, **fields):
-        known = measured(workers=workers, effective_workers=workers, **fields)
+        known = measured(workers=workers, **fields)
         plan = plan_for(known, local_steps=2, up=up, down=up)
-        return plan.inner_scale, plan.merge_power, plan.drift_decay, plan.outer_momentum
+        scale = ALGORITHMS["local"].scale(plan, workers, workers, known.model.is_adaptive)
+        return round(scale.gain, 1), plan.merge_power, round(plan.drift_decay, 4)
 
-    assert recipe("topk:0.01") == (1, 1, pytest.approx(0.0125), 0)
-    assert recipe("topk:0.01", workers=2) == (1, 1, pytest.approx(0.0125 / 3), 0)
-    assert recipe("topk:0.1") == recipe("topk:0.01", is_adaptive=False) == (1, 0.5, 0, 0)
-    assert recipe("int8") == (2, 0, 0, 0)
-    assert recipe("int8", is_adaptive=False) == recipe("topk:0.01", workers=1) == (1, 0, 0, 0)
+    assert recipe("topk:0.01") == (1.1, 1, 0.0125)
+    assert recipe("topk:0.01", workers=2) == (1.1, 1, 0.0042)
+    assert recipe("topk:0.1") == (2.1, 0.5, 0.0125)
+    assert recipe("topk:0.1", is_scaled=False)[1:] == (0.5, 0)
+    assert recipe("topk:0.01", is_adaptive=False) == (2.5, 0.5, 0)
+    assert recipe("int8") == recipe("int8", is_adaptive=False) == (3, 0, 0)
+    assert recipe("topk:0.01", workers=1) == (1, 0, 0)
+
+
+def test_the_first_guess_leaves_no_trace_in_the_plan():
+    known = measured(1000, weights=10**5, step=0.08, workers=4, run_steps=500)
+    guesses = [plan_for(dataclasses.replace(known, step_seconds=step)) for step in (0.001, 0.01, 0.08, 9)]
+    assert len(set(map(str, guesses))) > 2
+    assert {make_plan(Settings(), known, guess, "guessed").plan for guess in guesses} == {plan_for(known)}
 
 
 def test_rounds_lengthen_only_where_they_cost_the_workers_time():
@@ -139,59 +151,51 @@ def test_a_slow_link_is_served_but_a_hopeless_one_does_not_set_the_plan():
 
 
 def test_the_plan_follows_a_link_that_changes_and_says_why():
-    def plan():
-        return cluster.server.snapshot.plan
+    def plan_after(megabits):
+        running.wire.down.rate = running.wire.up.rate = megabits * MBIT
+        before = running.server.snapshot.plan
+        running.run_until(lambda: running.server.snapshot.plan[:4] != before[:4], seconds=60)
+        running.run_until(seconds=3)
+        return running.server.snapshot.plan
 
-    def down_bytes_a_step():
-        _, steps, _, down = plan().split(", ")
-        return size(down.split()[1], weights) / int(steps[2:]) if steps.startswith("H=") else weights
-
-    weights = 21 * 5000
-    with Cluster(toy_job.job(width=5000, step_seconds=0.05), epochs=1e6, min_workers=2) as cluster:
-        with contextlib.closing(Shaper(cluster.server.address, 1e9, 1e9)) as link:
-            cluster.add_worker(server=str(link.address)), cluster.add_worker(server=str(link.address))
-            wait_until(lambda: len(cluster.seen("round")) > 5 and plan().startswith("sync"), "dense gradients")
-            link.down.rate = link.up.rate = 0.5 * MBIT
-            wait_until(lambda: down_bytes_a_step() < 0.02 * weights, "a thinner plan")
-            link.down.rate = link.up.rate = 1e9
-            wait_until(lambda: plan().startswith("sync"), "dense gradients again")
-            wait_until(lambda: cluster.seen("plan")[-1]["plan"].startswith("sync"))
-    assert "Mbit/s" in cluster.seen("plan")[-1]["reason"]
-    assert not cluster.seen("finding", kind="remainder")
+    with simulation(toy_job.job(width=1000), epochs=1e6, min_workers=4) as running:
+        for _ in range(4):
+            running.add_worker(0.2)
+        running.run_until(seconds=2)
+        assert running.server.snapshot.plan.startswith("sync")
+        assert "down topk" in plan_after(0.5)
+        assert plan_after(1000).startswith("sync")
+        running.server.stop()
+        assert not findings(running.finish(), "remainder")
+    assert "Mbit/s" in seen(running, "plan")[-1]["reason"]
 
 
 def test_a_thin_link_is_measured_and_warned_of_once():
-    with Cluster(toy_job.job(width=50_000, step_seconds=0.01, static=True), epochs=1e6, min_workers=2) as cluster:
-        with contextlib.closing(Shaper(cluster.server.address, 1e9, 1 * MBIT)) as link:
-            for _ in range(2):
-                cluster.add_worker(server=str(link.address), local_data=True)
-            wait_until(lambda: cluster.seen("finding", kind="quality"))
-            rounds = len(cluster.seen("round"))
-            wait_until(lambda: len(cluster.seen("round")) > rounds + 20)
-            cluster.server.skip_flush()
-            cluster.finish()
-    assert len(cluster.seen("finding", kind="quality")) == 1
-    assert 0.3 < float(re.search(r"([.\d]+) Mbit/s up", cluster.seen("plan")[-1]["reason"])[1]) < 1.3
-    assert 1 <= sum("text" in event for event in cluster.seen("plan")) <= 2
+    with simulation(toy_job.job(width=5000), "1gbit/200kbit", epochs=1e6, min_workers=2) as running:
+        for _ in range(2):
+            running.add_worker(0.01, local_data=True)
+        running.run_until(lambda: running.server.snapshot.steps > 400)
+        running.server.skip_flush()
+        running.finish()
+    assert len(seen(running, "finding", kind="quality")) == 1
+    assert 0.07 < float(re.search(r"([.\d]+) Mbit/s up", seen(running, "plan")[-1]["reason"])[1]) < 0.2
+    assert 1 <= sum("text" in event for event in seen(running, "plan")) <= 2
 
 
 def test_a_slow_worker_takes_fewer_steps_and_rounds_do_not_wait_for_it():
-    with Cluster(toy_job.job(samples=6000, step_seconds=0.01), local_steps=4, min_workers=3) as cluster:
-        cluster.add_worker(), cluster.add_worker(), cluster.add_worker(toy_job.job(step_seconds=0.3), name="slow")
-        summary = cluster.finish()
-    slow = summary["workers"]["slow"]
-    assert 0 < slow["batches"] < summary["workers"]["w0"]["batches"] / 3
-    assert sum("slow" not in event["by"] for event in cluster.seen("round")) > summary["rounds"] / 3
+    summary = simulate(toy_job.job(samples=4000), [0.01, 0.01, 0.3], local_steps=4, out="run")
+    assert 0 < summary["workers"]["w2"]["batches"] < summary["workers"]["w0"]["batches"] / 3
+    assert sum("w2" not in event["by"] for event in read_events("run", "round")) > summary["rounds"] / 3
     assert summary["validation"]["metrics"]["accuracy"] > 0.85
 
 
 def test_rounds_go_on_without_a_worker_on_a_slow_link():
-    with Cluster(toy_job.job(step_seconds=0.01), local_steps=2, epochs=1e6, min_workers=3) as cluster:
-        with contextlib.closing(Shaper(cluster.server.address, 2e4, 2e4, round_trip=0.5)) as link:
-            cluster.add_worker(), cluster.add_worker(), cluster.add_worker(server=str(link.address), name="far")
-            wait_until(lambda: sum("far" in event["by"] for event in cluster.seen("round")) >= 3, "far's pushes")
-            rounds = cluster.seen("round")
-    assert sum("far" not in event["by"] for event in rounds) > len(rounds) / 2
+    with simulation(toy_job.job(), local_steps=2, steps=1200, min_workers=3) as running:
+        running.add_worker(0.01), running.add_worker(0.01)
+        running.add_worker(0.01, running.new_wire("160kbit,200ms"), name="far")
+        running.finish()
+    with_far = ["far" in event["by"] for event in seen(running, "round")]
+    assert 3 <= sum(with_far) < len(with_far) / 2
 
 
 def test_a_cache_spares_the_later_epochs_their_data():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gradwire.algorithms.scaling.gain import Gain
 from gradwire.algorithms.scaling.instability import LossWatch
-from gradwire.algorithms.scaling.noise import NoiseMeter, useful_gain
+from gradwire.algorithms.scaling.noise import Noise, NoiseMeter, useful_gain
 from gradwire.algorithms.scaling.optimizers import Scaler, unknown_among
 from gradwire.core.job.rates import overridden
 from gradwire.core.plan import Scale
@@ -42,7 +42,7 @@ OPTIMIZERS = {
 
 
 def moved(kind, workers, gradient, start=0.0, steps=480, **more):
-    """The weights' mean after so many batches, in lockstep."""
+    """The weights after so many batches, in lockstep."""
     if kind == "Muon" and not hasattr(torch.optim, "Muon"):
         pytest.skip("this torch has no Muon")
     weight, scaler = torch.full((48, 48), start, requires_grad=True), Scaler()
@@ -62,12 +62,13 @@ def test_four_workers_follow_a_noisy_slope_as_far_as_one_machine(kind):
         (moved(kind, workers, lambda: slope + torch.randn(48, 48, generator=random)) * slope).sum()
         for workers in (1, 4)
     )
-    assert four / one == pytest.approx(1, abs=0.15)
+    capped = {"Lion": 1 / 1.5, "Muon": 1 / 1.14}  # their rate rises fourfold at most
+    assert four / one == pytest.approx(capped.get(kind, 1), abs=0.1)
 
 
 @pytest.mark.parametrize("kind", ["SGD", "momentum", "AdamW", "Lion", "Muon"])
 def test_weights_decay_as_far_as_on_one_machine(kind):
-    one, four = (moved(kind, n, lambda: torch.zeros(48, 48), 1.0, weight_decay=1.0).mean() for n in (1, 4))
+    one, four = (float(moved(kind, n, lambda: torch.zeros(48, 48), 1.0, weight_decay=1.0).mean()) for n in (1, 4))
     assert one < 0.7 and four == pytest.approx(one, rel=0.01)
 
 
@@ -119,8 +120,9 @@ def test_only_swinging_lowers_the_useful_gain(slope, swing, wanted):
     random, meter = np.random.default_rng(0), NoiseMeter()
     along, across = random.normal(size=(2, 4000))
     for turn in range(40):
-        swinging = meter.note_round(random.normal(size=(4, 4000)) + slope * along + (-1) ** turn * swing * across)
-    assert useful_gain(8, swinging) == pytest.approx(wanted, rel=0.1)
+        noise = meter.note_round(random.normal(size=(4, 4000)) + slope * along + (-1) ** turn * swing * across)
+    assert useful_gain(8, noise.swinging) == pytest.approx(wanted, rel=0.1)
+    assert noise.agreed == pytest.approx(1 - 1 / (1 + slope**2 + swing**2), abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,7 @@ def test_the_gain_stays_between_one_and_the_workers(happenings):
         if isinstance(each, float):
             gain.note_workers(workers := each)
         elif isinstance(each, tuple):
-            gain.note_swinging(each[0])
+            gain.note_noise(Noise(each[0], each[0]))
         else:
             gain.back_off() if each else gain.note_batch("a", None)
         assert 1 <= gain.value <= 1.1 * workers + 0.01

@@ -16,7 +16,7 @@ SHARED = "--config --device --log --restarts --threads --timeout --token --up"
 SERVER = """--arg --bind --checkpoint-every --deadline --down --early-stop --epochs --init-from --insecure
     --keep-checkpoints --loaders --local-steps --max-disk --max-time --milestone-every --min-workers --mlflow --mode
     --out --outer-lr --outer-momentum --plain --report-every --resume --round-batches --seed --skip-batches
-    --staleness --tensorboard --val-batches --val-every --web --window --steps"""
+    --staleness --tensorboard --val-batches --val-every --web --window --steps --scaling"""
 OF_JOBS = "--best --export-best --ship --no-ship"
 WORKER = "--cache --local-data --micro-batch --precision"
 NOT_FOR_SCRIPTS = "--arg --loaders --round-batches --skip-batches --val-batches --val-every"
@@ -33,6 +33,9 @@ FLAGS = {
     "report": "--out",
     "token": "",
     "wizard": "",
+    "estimate": """--arg --config --device --down --epochs --here --json --link --local-data --local-steps --max-time
+        --micro-batch --mode --precision --round-batches --scaling --steps --threads --up --workers""",
+    "bench speedup": "--arg --device --link --no-baselines --out --real --seeds --step --steps --workers",
     "bench compression": "--arg --device --epochs --out --seed --threads --train --val-batches --workers",
 }
 STORED_RUNS = sorted((TESTS / "stored_runs").glob("format-*"))

@@ -27,11 +27,11 @@ from simulated import STEP, simulate
 
 SCRIPT = """
 import sys, torch, gradwire
-model = torch.nn.Linear(4, 2)
+model, data = torch.nn.Linear(4, 2), torch.zeros(500, 4)
 optimizer = torch.optim.Adagrad(model.parameters())
 with gradwire.join(model, optimizer) as run:
     for epoch in range(int(sys.argv[1])):
-        for batch in run.batches(torch.zeros(500, 4), 5):
+        for batch in run.batches(data, 5):
             model(batch).sum().backward()
             optimizer.step()
             torch.save(model.state_dict(), "trained.pt")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gradwire.cli import wizard as wizard_command
 from gradwire.cli.flags import given_settings
 from gradwire.cli.main import build_parser, main
 from gradwire.core.errors import GradwireError
@@ -19,6 +20,7 @@ in_a_terminal = pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-termi
 @pytest.fixture
 def answering(monkeypatch):
     """Runs the wizard on these answers, and gives its exit code and the runs that it would have started."""
+    monkeypatch.setattr(wizard_command, "_show_estimate", lambda *_: None)  # the starter's test waits for the real one
 
     def answer(*lines, serve=lambda: None):
         started = []
@@ -102,7 +104,7 @@ def test_the_starter_trains_under_the_dashboard():
     answers |= {"Run length": "5s", "Logging": "", "Save these": "", "Start now": ""}
     with spawn() as wizard:
         for question, answer in answers.items():
-            wizard.expect(question)
+            wizard.expect(f"speed-up.*{question}" if question == "Start now" else question)
             wizard.sendline(answer)
         for shown in ("█", "worker-1 +training", "Run completed", "Verifiably improving", "Run again"):
             wizard.expect(shown)

@@ -6,19 +6,20 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from even_pace import even_pace  # noqa: F401
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import toy_job
 from gradwire.core.errors import GradwireError
 from gradwire.core.job.datasets import Data
+from gradwire.core.job.source import open_job
 from gradwire.server.data.feeder import Feeder
 from gradwire.server.data.ledger import Ledger
 from gradwire.server.model.cases import Cases
 from gradwire.server.recomputing import Recomputer
-from harness import EXACT, PATIENCE, Cluster, read_model, train, wait_until
+from harness import EXACT, Cluster, read_model, train, wait_until
 from reference import assert_same_weights, fixed_order, train_alone
+from simulated import STEP, simulation
 
 SAMPLES = 2400
 SETTINGS = {"sync": {"mode": "sync"}, "sparse": {"local_steps": 2, "up": "topk:0.05", "down": "topk:0.1"}}
@@ -54,16 +55,15 @@ def set_aside(summary):
     return [finding["worker"] for finding in summary["findings"] if finding["kind"] == "set_aside"]
 
 
-@pytest.mark.usefixtures("even_pace")
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_faulty_worker_is_named_and_others_do_its_batches(setting, fault):
-    with Cluster(a_job(), min_workers=3, **SETTINGS[setting]) as cluster:
-        cluster.add_worker(), cluster.add_worker()
-        faulty = cluster.add_worker(a_job(loss=FAULTS[fault]), name="faulty")
-        summary = cluster.finish()
+    with simulation(a_job(step_seconds=0), min_workers=3, **SETTINGS[setting]) as running:
+        running.add_worker(STEP), running.add_worker(STEP)
+        faulty = running.add_worker(STEP, source=open_job(a_job(step_seconds=0, loss=FAULTS[fault])), name="faulty")
+        summary = running.finish()
         with pytest.raises(GradwireError, match="set aside"):
-            faulty.outcome.result(PATIENCE)
+            faulty.outcome.result(0)
     samples = {name: worker["samples"] for name, worker in summary["workers"].items()}
     assert set_aside(summary) == ["faulty"]
     assert samples["faulty"] == 0

@@ -19,6 +19,7 @@ from torch import nn
 
 import gradwire
 from gradwire.algorithms.measurements import ModelFacts
+from gradwire.algorithms.scaling.optimizers import Scaler
 from gradwire.core.events import Event
 from gradwire.core.job.datasets import Data
 from gradwire.core.job.rates import Schedulers
@@ -203,6 +204,7 @@ class SimulatedTraining(Training):
         self.offer, self.job, self.device = SimpleNamespace(seed=0), worker.world.job, CPU
         self.replica, self.stepper = worker.replica, Adder(worker.replica.weights)
         self.engine = self.samples = worker
+        self.scaler = Scaler()
 
 
 class SimulatedWorker:

@@ -11,6 +11,7 @@ from gradwire.server.control import steering
 from gradwire.server.control.actions import Outbox
 from harness import EXACT, MODES, Cluster, read_events, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
+from simulated import simulate
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -43,8 +44,8 @@ def test_local_with_one_worker_and_no_compression_equals_one_process():
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("mode", [*MODES, "auto"])
 def test_every_mode_learns(mode, workers):
-    job = toy_job.job(samples=3000, schedule="linear", step_seconds=0.002)
-    summary = train(job, workers, mode=mode)
+    job = toy_job.job(samples=3000, schedule="linear")
+    summary = simulate(job, workers, mode=mode, out="run")
     model = job.model().eval()
     model.load_state_dict(read_model(summary["folder"]))
     inputs, labels = job.val().tensors
@@ -57,11 +58,9 @@ def test_every_mode_learns(mode, workers):
 @pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "int4", "sign", "topk:0.2", "lowrank:2"])
 @pytest.mark.parametrize("mode", ["sync", "local"])
 def test_every_codec_learns_in_both_directions(mode, codec):
-    with Cluster(toy_job.job(schedule="linear"), mode=mode, up=codec, down=codec, min_workers=2) as cluster:
-        cluster.add_worker(), cluster.add_worker()
-        summary = cluster.finish()
+    summary = simulate(toy_job.job(schedule="linear"), 2, mode=mode, up=codec, down=codec, out="run")
     assert summary["validation"]["metrics"]["accuracy"] > 0.8
-    assert not cluster.seen("resync")
+    assert not read_events("run", "resync")
 
 
 def test_a_run_survives_a_change_of_steps_and_density(monkeypatch):

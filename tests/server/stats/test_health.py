@@ -165,8 +165,8 @@ def worker(name, compute, waiting, for_data=0.0):
 @pytest.mark.parametrize(
     ("workers", "kind", "advice"),
     [
-        ([worker("a", 0.95, 0.02), worker("b", 0.9, 0.05)], "compute", "More workers"),
-        ([worker("a", 0.95, 0.02), worker("b", 0.2, 0.05)], "compute", "More workers"),
+        ([worker("a", 0.95, 0.02), worker("b", 0.9, 0.05)], "compute", "are busy 9"),
+        ([worker("a", 0.95, 0.02), worker("b", 0.2, 0.05)], "compute", "are busy 9"),
         ([worker("a", 0.3, 0.7), worker("b", 0.3, 0.7)], "link", "--local-steps"),
         ([worker("a", 0.3, 0.7, 0.6)], "data", "--loaders"),
         ([worker("a", 0.2, 0.8), worker("b", 0.95, 0.03)], "straggler", "b holds"),
