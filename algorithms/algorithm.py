@@ -21,10 +21,11 @@ class Choice(NamedTuple):
     down: str
     steps: int = 1
     waits: bool = False
+    overlaps: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> Choice:
-        return cls(plan.mode, plan.up, plan.down, plan.local_steps, plan.waits)
+        return cls(plan.mode, plan.up, plan.down, plan.local_steps, plan.waits, plan.overlaps)
 
 
 class Algorithm(ABC):

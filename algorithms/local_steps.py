@@ -42,6 +42,7 @@ class LocalSteps(Algorithm):
             down=choice.down,
             local_steps=choice.steps,
             waits=choice.waits,
+            overlaps=choice.overlaps,
             staleness=max(4, _MAX_STALE_STEPS // choice.steps) if settings.staleness is None else settings.staleness,
             outer_lr=settings.outer_lr or 1.0,
             outer_momentum=settings.outer_momentum or 0.0,

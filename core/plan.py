@@ -25,6 +25,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     round_batches: int = 1
     staleness: int = 0
     waits: bool = False  # with local steps: a worker takes none between a push and its update
+    overlaps: bool = False  # its next push may go up while that update comes down
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
     drift_decay: float = 0.0  # for each step: how far the weights that it trains are drawn back to the view
@@ -34,6 +35,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         detail = {
             "batches": f"{self.round_batches} batches a round",
             "push": f"staleness {self.staleness}",
-            "deadline": f"H={self.local_steps}{' and a wait' * self.waits}",
+            "deadline": f"H={self.local_steps}{' and a wait' * self.waits}{' and an overlap' * self.overlaps}",
         }[self.closing]
         return f"{self.mode}, {detail}, up {self.up}, down {self.down}"

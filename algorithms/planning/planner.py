@@ -132,8 +132,8 @@ def _for_the_slowest_worth_serving(
 
 
 def _may_stay(kept: Choice, best: Choice, settings: Settings, estimates: Estimates, standing: Standing) -> bool:
-    measured = estimates.measured
-    if kept.steps > max(best.steps, 1.5 * estimates.most_steps) or (kept.waits and measured.workers == 1):
+    measured, is_for_several = estimates.measured, kept.waits or kept.overlaps
+    if kept.steps > max(best.steps, 1.5 * estimates.most_steps) or (is_for_several and measured.workers == 1):
         return False
     if kept.mode == "sync" and not (_allows_lockstep(settings, measured) and estimates.route == measured.slowest):
         return False

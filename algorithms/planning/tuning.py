@@ -15,6 +15,7 @@ from gradwire.core.settings.declared import Settings
 _STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _DENSITIES = (0.1, 0.05, 0.03, 0.02, 0.014, 0.01, 0.007, 0.005, 0.0035, 0.002, 0.001)  # of pushes
 _LEAST_ROUNDS = 32
+_MOST_OVERLAPPING_STEPS = 4
 _LONGEST_LONE_SECONDS = 30.0  # a round's work is what a killed worker loses
 _BUSY_SHARE = 0.8  # of a round, for the link or the server; the rest is slack for jitter
 _ASSUMED_STEP_SECONDS = 0.02
@@ -36,11 +37,13 @@ class Estimates:
 
     def local_choices(self, settings: Settings) -> Iterator[Choice]:
         lengths = [settings.local_steps] if settings.local_steps else [h for h in _STEPS if h <= self.most_steps]
-        may_wait = self.measured.workers > 1 and self._model.fragments == 1  # fragments are there to hide the link
+        is_whole = self.measured.workers > 1 and self._model.fragments == 1  # fragments overlap by themselves
         for steps, pair in itertools.product(lengths, _codec_pairs(settings, self.measured.workers)):
             yield Choice("local", *pair, steps)
-            if may_wait and steps == 1:
+            if is_whole and steps == 1:
                 yield Choice("local", *pair, steps, waits=True)
+            if is_whole and steps <= _MOST_OVERLAPPING_STEPS:
+                yield Choice("local", *pair, steps, overlaps=True)
 
     def cost(self, choice: Choice) -> float:
         """The time to one machine's quality, where 1 is that of the fastest worker alone."""
@@ -52,8 +55,8 @@ class Estimates:
 
     def worth(self, choice: Choice) -> float:
         """Of a step of the fastest worker, and of what the others do meanwhile."""
-        wait = 0.0 if choice.waits or choice.mode == "sync" else self._seconds(choice)[1]
-        return quality.worth(choice, self.measured, min(choice.steps, math.ceil(wait / self.step)))
+        late = 0 if choice.waits or choice.mode == "sync" else math.ceil(self._late_seconds(choice) / self.step)
+        return quality.worth(choice, self.measured, min(late, choice.steps * (1 + choice.overlaps)))
 
     def step_seconds(self, choice: Choice) -> float:
         """Of the fastest worker, with its share of a round's work and waiting."""
@@ -64,7 +67,11 @@ class Estimates:
             return max(computing + measured.straggling + self.worker_seconds(choice) + wait, busiest) / choice.steps
         if self._model.fragments > 1:  # its codecs may run beside the steps, so only the steps hide the link
             busiest = max(busiest, own + self.route.round_trip + sum(self.link_seconds(choice)))
-        return max(computing + own, wait + self.worker_seconds(choice), busiest) / choice.steps
+        return max(computing + own, self._late_seconds(choice) / (1 + choice.overlaps), busiest) / choice.steps
+
+    def _late_seconds(self, choice: Choice) -> float:
+        """An update that just misses the end of a step is a whole step later, so this allows for jitter."""
+        return self._seconds(choice)[1] / _BUSY_SHARE + self.worker_seconds(choice)
 
     def link_seconds(self, codecs: costs.Codecs) -> tuple[float, float]:
         """Up and down."""
@@ -82,7 +89,7 @@ class Estimates:
         return coding + workers * self._sending_seconds(codecs)
 
     def _seconds(self, codecs: costs.Codecs) -> tuple[float, float, float]:
-        """Of a round: what it takes from a worker, the wait for each fragment's update, and the busier of uplink and server."""
+        """Of a round: what it takes from a worker, the wait for an update, and the busier of uplink and server."""
         if (key := (codecs.up, codecs.down)) not in self._times:
             (up, down), server = self.link_seconds(codecs), self.server_seconds(codecs)
             own = self.worker_seconds(codecs) + self.measured.server_share * server

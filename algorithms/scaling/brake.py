@@ -13,7 +13,8 @@ from torch import Tensor
 from gradwire.core.model.norms import unread_norm
 from gradwire.core.model.transfer import read_numbers
 
-_TOLERANCE = 1.5  # times the usual norm
+_TOLERANCE = 2.2  # times the usual norm; less holds back sound runs
+_MOST_COUNTED = 1.5  # times the usual norm, so that a slow runaway does not become usual
 _FADING = 0.6  # of a peak, for each step
 _STEPS_REMEMBERED = 32
 
@@ -33,5 +34,5 @@ class Brake:
     def _note(self, norm: float) -> None:
         if 0 < norm < float("inf"):
             self._steps, usual = self._steps + 1, self._usual or norm
-            self._usual = usual * min(norm / usual, _TOLERANCE) ** (1 / min(self._steps, _STEPS_REMEMBERED))
+            self._usual = usual * min(norm / usual, _MOST_COUNTED) ** (1 / min(self._steps, _STEPS_REMEMBERED))
             self._peak = max(norm, _FADING * self._peak)

@@ -37,7 +37,7 @@ _WORTH_IT = 0.2  # of a whole machine, that each further worker must add
 
 
 def estimate(command: Sequence[str], settings: Settings, counts: Sequence[int], is_here: bool) -> list[Estimate]:
-    """`command` is a job, or a script and its arguments. Unless they run `here`, each worker has a machine like this."""
+    """`command` is a job, or a script and its arguments. Unless `is_here`, each worker has a machine like this."""
     check_settings(settings)
     path = find_job(command[0])
     if command[0] not in BUILT_IN and is_script(path):

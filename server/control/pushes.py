@@ -76,6 +76,9 @@ class Pushes:
         if plan.closing == "batches" and self._lifecycle.phase is Phase.ENDING and not push.is_final:
             return
         tickets = self._tickets_of(worker, push)
+        earlier = None if push.is_final or push.fragment is None else self._rounds.open.get((push.fragment, False))
+        if earlier and not earlier.level and any(held.worker is worker for held in earlier.pushes):
+            self._close(earlier)  # two overlapping pushes in one mean would each count for half
         opened = self._rounds.open.get((push.fragment, push.is_final)) or self._begin(worker, push)
         told = worker.leases.told
         batches = [

@@ -49,7 +49,15 @@ def size(spec, weights=10**6):
 @pytest.mark.parametrize("megabits", [20, 100, 10_000])
 def test_the_link_hides_behind_the_steps(megabits, weights, step):
     plan = plan_for(measured(megabits, weights=weights, step=step, round_trip=0.05))
-    assert 0.05 + (size(plan.up, weights) + size(plan.down, weights)) / (megabits * MBIT) <= plan.local_steps * step
+    carrying = 0.05 + (size(plan.up, weights) + size(plan.down, weights)) / (megabits * MBIT)
+    assert carrying <= (1 + plan.overlaps) * plan.local_steps * step
+
+
+def test_overlapping_pushes_keep_both_ways_of_a_thin_link_busy():
+    summary = simulate(toy_job.job(samples=4000, width=2000), 4, "500kbit", local_data=True, out="run")
+    rounds = read_events("run", "round")
+    assert "H=1 and an overlap" in summary["plan"] and summary["samples"] == 4000
+    assert sum(list(event["by"].values()) == [[1, 10]] * 4 for event in rounds) > 0.8 * len(rounds)
 
 
 def test_loops_on_such_a_link_come_as_near_to_lockstep_as_they_can():

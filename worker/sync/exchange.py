@@ -60,8 +60,9 @@ class Exchange:
 
     @property
     def is_clear(self) -> bool:
-        """Whether the next fragment's last push has been answered."""
-        return not self._replica.is_in_flight(self._next_fragment)
+        """Whether enough of the next fragment's pushes have been answered."""
+        overlaps = self.orders is not None and self.orders.plan.overlaps and self.orders.push_at is None
+        return self._replica.pushes_in_flight(self._next_fragment) <= overlaps
 
     @property
     def is_too_far_ahead(self) -> bool:

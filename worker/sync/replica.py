@@ -141,8 +141,8 @@ class Replica:
     def own_steps_in_flight(self) -> int:
         return sum(push.own_steps for push in self._in_flight)
 
-    def is_in_flight(self, fragment: Fragment) -> bool:
-        return any(push.fragment is fragment for push in self._in_flight)
+    def pushes_in_flight(self, fragment: Fragment) -> int:
+        return sum(push.fragment is fragment for push in self._in_flight)
 
     def push(self, header: Push, codec: Codec, send: SendPush) -> None:
         """For the whole model, the summed gradient; for a part, weights minus view. `send` may run on another thread.
