@@ -1,6 +1,6 @@
 """Set up `.venv` in this checkout, then run the demo, the tests or the checks. Needs only Python.
 
-python dev.py demo | test [PYTEST ARGUMENTS] | check | install [EXTRA,...] | lowest [PYTEST ARGUMENTS]
+python dev.py demo | test [PYTEST ARGUMENTS] | check | gpu | install [EXTRA,...] | lowest [PYTEST ARGUMENTS]
 """
 
 import configparser
@@ -79,6 +79,19 @@ def test(arguments: list[str]) -> int:
     return python("-m", "pytest", "-n", "2", "--dist", "worksteal", *arguments)
 
 
+def gpu() -> int:
+    """All that needs CUDA. The benchmark's step is so long that its speed-up is one in steps."""
+    if python("-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"):
+        sys.exit("torch finds no CUDA device")
+    speedup = "bench speedup gpt-14m --device cuda --link fast --step 5s --workers 2,4,8 --seeds 1 --no-baselines"
+    results = [
+        python("-m", "pytest", "-k", "cuda or gpu", "tests/compression", "tests/server/model", "tests/worker"),
+        python("-m", "gradwire", *speedup.split()),
+        python("bench/pace.py", "--cases", "gpt-124m"),
+    ]
+    return int(any(results))
+
+
 def check() -> int:
     """mypy and import-linter cannot see through `package_dir`, so they get a copy laid out as installed."""
     with tempfile.TemporaryDirectory() as tree:
@@ -101,9 +114,9 @@ def main() -> int:
     if task in ("demo", "install"):
         install("".join(arguments) if task == "install" else "")
         return python("-m", "gradwire", "demo", *arguments) if task == "demo" else 0
-    if task in ("test", "check"):
+    if task in ("test", "check", "gpu"):
         install(TEST_EXTRAS)
-        return test(arguments) if task == "test" else check()
+        return test(arguments) if task == "test" else check() if task == "check" else gpu()
     if task == "lowest":
         return lowest(arguments)
     sys.exit(__doc__)
