@@ -29,6 +29,7 @@ from gradwire.launch.bench import baselines
 from gradwire.launch.bench.workloads import Workload
 from gradwire.launch.serving import serve
 from gradwire.launch.threads import cpu_threads
+from gradwire.server.data.loading import NO_RESTARTS
 from gradwire.simulation.run import FAST_LINK, simulate
 
 Entrant = Literal["one machine", "gradwire", "gradwire, real", "DDP", "PowerSGD", "one machine, real"]
@@ -89,7 +90,7 @@ def run_trials(grid: Grid, trials: Iterable[Trial]) -> Iterator[Outcome]:
     simulated = [trial for trial in trials if not trial.entrant.endswith("real")]
     processes = min(len(simulated), usable_cores()) if pick_device(grid.device).type == "cpu" else 1
     if processes > 1:
-        with loky.ProcessPoolExecutor(processes) as pool:
+        with loky.ProcessPoolExecutor(processes, env=NO_RESTARTS) as pool:
             started = [pool.submit(_run, workloads[trial.workload], trial, grid.device) for trial in simulated]
             try:
                 yield from (each.result() for each in loky.as_completed(started))

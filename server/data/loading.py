@@ -30,7 +30,7 @@ _SLOW_SECONDS = 0.025  # a batch
 _QUICK_SECONDS = 0.002  # batches that load this fast leave together, which saves waking the link for each
 _LOADERS_WHEN_SLOW = 4
 # loky takes 300 MB of growth for a leak, and restarts the process. A memory map or a cache grows so by being read.
-_NO_RESTARTS = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**62)}
+NO_RESTARTS = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**62)}
 
 Delivery = tuple[int, Lease, Ticket]  # for this peer
 Packed = tuple[bytes, int]  # and its size unpacked
@@ -100,7 +100,7 @@ class Loader:
             return pack_batch(self._data.batch(indices, seed if self._count == 1 else None))
         if (thread := threading.get_ident()) not in self._processes:
             self._processes[thread] = loky.ProcessPoolExecutor(
-                1, initializer=loader_process.start, initargs=[os.getpid()], env=_NO_RESTARTS
+                1, initializer=loader_process.start, initargs=[os.getpid()], env=NO_RESTARTS
             )
         job = (str(self._source.path), tuple((self._settings.args or {}).items()), self._settings.seed)
         try:

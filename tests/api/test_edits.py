@@ -13,9 +13,12 @@ import gradwire
 from gradwire.core.errors import PeerError
 from gradwire.core.model.edits import DecodedEdit, describe_edit, encode_edit
 from gradwire.core.model.layout import Layout
+from gradwire.simulation.run import ADDRESS
+from gradwire.simulation.scheduler import sleep
 from harness import PATIENCE, Cluster, in_thread, read_model, wait_until
-from loops import EXACT, accuracy, batches, copies, mlp, step, where
+from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
 from reference import assert_same_weights
+from simulated import simulation
 
 SPARSE = {"up": "topk:0.02", "down": "topk:0.02", "local_steps": 2}
 FIRST = torch.randn(40, generator=torch.Generator().manual_seed(0))
@@ -157,3 +160,23 @@ def test_a_damaged_edit_is_refused_or_stays_finite(junk, place):
         return
     edit.apply([weights])
     assert weights.isfinite().all()
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+@pytest.mark.parametrize("load_at", range(8, 14))
+def test_steps_from_before_a_load_are_not_pushed_after_it(load_at, is_stopped):
+    def loop():
+        model = nn.ParameterDict({"knob": torch.zeros(4)})
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        with gradwire.join(model, optimizer, server=ADDRESS):
+            for number in range(20):
+                sleep(0.02)
+                if number == load_at:
+                    model["knob"].data.copy_(FIRST[:4])
+                    running.server.stop() if is_stopped else None
+                optimizer.zero_grad(), (model["knob"].sum() * (number < load_at)).backward(), optimizer.step()
+
+    with simulation(None, "1gbit,90ms", **EXACT) as running:
+        running.spawn("script", loop)
+        assert not findings(running.finish(), "remainder")
+        torch.testing.assert_close(read_model(running.folder)["knob"], FIRST[:4])

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -174,7 +175,14 @@ def test_trainers_that_load_their_best_checkpoints_end_on_one_of_them(transforme
 
 
 @pytest.mark.parametrize("named", [True, "out/checkpoint-20"])
-def test_each_trainer_resumes_from_its_own_checkpoint(transformers, named):
+def test_each_trainer_resumes_from_its_own_checkpoint(transformers, named, monkeypatch):
+    def in_turn(*arguments):
+        """What torch may load is a setting of the process, which this changes and changes back."""
+        with lock:
+            load(*arguments)
+
+    lock, load = threading.Lock(), transformers.Trainer._load_rng_state
+    monkeypatch.setattr(transformers.Trainer, "_load_rng_state", in_turn)
     for folder, steps in (("out", 20), ("out/copy-1", 15)):
         make_trainer(transformers, output_dir=folder, max_steps=steps).train()
     with Cluster(None, min_workers=2) as cluster:

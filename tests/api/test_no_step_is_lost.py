@@ -44,7 +44,8 @@ class Killed(BaseException):
 class World:
     def __init__(self, monkeypatch, folder, loops=2, **flags):
         monkeypatch.setattr(rules, "RULES", (Sum,))
-        self.flags = {"bind": f"127.0.0.1:{free_port()}", "out": folder, "resume": True, "min_workers": loops} | flags
+        self.flags = {"bind": f"127.0.0.1:{free_port()}", "out": folder, "resume": True, "min_workers": loops}
+        self.flags |= {"scaling": "none"} | flags
         self.cluster, self.loops, self.taken = Cluster(None, **self.flags), loops, set()
 
     def crash(self):
@@ -204,7 +205,7 @@ def test_level_loops_push_every_fragment(monkeypatch):
                 optimizer.zero_grad(), (-model[0][21 * run.index + number :: BLOCK].sum()).backward(), optimizer.step()
 
     monkeypatch.setattr(fragments, "LEAST_WEIGHTS", BLOCK)
-    with Cluster(None, min_workers=2, **EXACT) as cluster:
+    with Cluster(None, min_workers=2, scaling="none", **EXACT) as cluster:
         copies(loop, cluster)
     assert read_model(cluster.folder)["0"].view(2, -1)[:, :42].unique().tolist() == [0.5]
 

@@ -225,7 +225,7 @@ def test_fp64_steps_that_fp32_cannot_hold_are_shared_at_the_end():
             for _ in range(10):
                 optimizer.zero_grad(), (-model[0][run.index]).backward(), optimizer.step()
 
-    with Cluster(None, min_workers=2) as cluster:
+    with Cluster(None, min_workers=2, scaling="none") as cluster:
         copies(loop, cluster)
     assert (read_model(cluster.folder)["0"] - 1).tolist() == pytest.approx([5e-11, 5e-11], rel=1e-3)
 

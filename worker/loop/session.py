@@ -46,6 +46,7 @@ class LoopSession(Session):
         self._proposed = self._pushed_at = 0
         self._exchange.own_total = progress.steps
         self._has_finished = self._has_trained = False
+        self._held_flush: messages.Flush | None = None
 
     @property
     def orders(self) -> messages.Orders | None:
@@ -80,6 +81,11 @@ class LoopSession(Session):
         orders, term = self._exchange.orders, self._exchange.term
         return orders is not None and not orders.is_paused and term is not None and self._replica.version is not None
 
+    @property
+    def _awaits_edit(self) -> bool:
+        """No push may follow an edit until that is in the mirror: it would add older steps to the edited weights."""
+        return self._proposed > (self.orders.settled_edit if self.orders else 0)
+
     def want(self, batches: messages.WantBatches) -> None:
         if batches != self._wanted:
             self._wanted = batches
@@ -90,7 +96,7 @@ class LoopSession(Session):
         if edit.message.id != self._proposed:
             self._proposed = edit.message.id
             self._send(edit.message, edit.body)
-        return self.orders is not None and self.orders.settled_edit >= edit.message.id
+        return not self._awaits_edit
 
     def take_lease(self) -> messages.Lease:
         self._must_push = False
@@ -142,6 +148,9 @@ class LoopSession(Session):
     def _follow_orders(self) -> None:
         """Not before the start: until then, another script may bring the server a later view."""
         super()._follow_orders()
+        if self._held_flush and not self._awaits_edit:
+            order, self._held_flush = self._held_flush, None
+            self.flush(order)
         if not self._has_trained and self._is_under_way:
             progress, self._has_trained = self._progress, True
             if progress.unsent:
@@ -151,8 +160,21 @@ class LoopSession(Session):
                     self._exchange.count_step()
             progress.unsent, progress.unsettled = None, 0
 
+    def _obey(self, message: messages.Message, body: memoryview) -> None:
+        match message:
+            case messages.Flush(is_final=True) if self._awaits_edit and self._exchange.term is not None:
+                self._held_flush = message
+            case _:
+                super()._obey(message, body)
+
+    def _drop_work(self) -> None:
+        super()._drop_work()
+        self._held_flush = None
+
     def _is_push_due(self, orders: messages.Orders) -> bool:
         exchange, steps = self._exchange, self._progress.steps
+        if self._awaits_edit:
+            return False
         if orders.push_at is None or orders.is_paused or exchange.unpushed:
             return super()._is_push_due(orders)
         is_there = steps >= orders.push_at and (self._pushed_at < orders.push_at or exchange.is_between_fragments)
