@@ -88,9 +88,9 @@ class OuterStep:
     def __init__(self) -> None:
         self.momentum: Tensor | None = None  # checkpoints hold it
 
-    def take(self, true: Tensor, span: slice, merge: Merge, plan: Plan) -> None:
+    def take(self, true: Tensor, span: slice, merge: Merge, plan: Plan, share: float) -> None:
         fading = min(1.0, 2 * (effective_count(merge.weights) - 1))
-        rate, momentum = 1 + (plan.outer_lr - 1) * fading, plan.outer_momentum * fading
+        rate, momentum = share * (1 + (plan.outer_lr - 1) * fading), plan.outer_momentum * fading
         if momentum <= 1e-6:
             merge.add_to(true[span], rate)
             return

@@ -217,6 +217,7 @@ class Update(Message, frozen=True):
     is_echo: bool = False  # the payload is that of the included push
     edit_step: Count | None = None  # if the payload is a script's edit: the steps that its loop had taken
     bookmark: Bookmark | None = None
+    kept: Annotated[float, Meta(ge=0, le=1)] = 1.0  # of the receiver's remainder, after another's flush
 
 
 class Arrived(Message, frozen=True):

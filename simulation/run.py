@@ -61,6 +61,7 @@ class Simulation(contextlib.AbstractContextManager["Simulation"]):
     def __init__(self, source: JobSource, link: str = FAST_LINK, **settings: Any) -> None:
         """All workers share the `link`, unless they bring their own. The settings are those of `gradwire serve`."""
         self.events: list[EventDict] = []
+        self.workers: list[Worker] = []  # that have started, for `stop()`
         self._source, self._scheduler, self._ends = source, Scheduler(), list[Any]()
         self._processes: list[Process[Any]] = []
         self.wire = self.new_wire(link)
@@ -110,7 +111,8 @@ class Simulation(contextlib.AbstractContextManager["Simulation"]):
             return _TimedEngine(torch_engine(training), seconds)
 
         def work() -> None:
-            Worker(source or self._source, chosen, make_engine=make_engine).run()
+            self.workers.append(worker := Worker(source or self._source, chosen, make_engine=make_engine))
+            worker.run()
 
         return self.spawn(str(chosen.name), work, wire)
 

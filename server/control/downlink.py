@@ -62,7 +62,8 @@ class Downlink:
             entry = self._log.after(worker.cursor.version)
             sent, included = entry.publication, entry.included.get(worker.peer, 0)
             place = (included, sent.fragment, sent.is_echo and bool(included), sent.edit_step, entry.bookmark)
-            update = Update(entry.base, entry.version, sent.checksum, len(sent.payload), sent.buffers, *place)
+            sizes = (len(sent.payload), sent.buffers)
+            update = Update(entry.base, entry.version, sent.checksum, *sizes, *place, sent.kept)
             self._outbox.send(worker.peer, update, (sent.payload, sent.buffer_bytes))
             worker.cursor.version = entry.version
             worker.cursor.in_transit.append((entry.version, entry.size))

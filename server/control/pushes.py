@@ -13,6 +13,7 @@ from gradwire.server.control import pacing, scripts
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.failures import Failures
 from gradwire.server.control.leasing import Leaser
+from gradwire.server.control.leavers import Leavers
 from gradwire.server.control.phase import Lifecycle, Phase
 from gradwire.server.control.redoing import Redoing
 from gradwire.server.control.rounds import HeldPush, Round, Rounds
@@ -48,6 +49,7 @@ class Pushes:
 
     def __post_init__(self) -> None:
         self._redoing = Redoing(self._ledger, self._outbox)
+        self._leavers = Leavers(self._workers, self._rounds)
 
     @property
     def until(self) -> int | None:
@@ -274,12 +276,14 @@ class Pushes:
             factor = self._rate_factor * len(closed.pushes) / max(len(closed.pushes), plan.round_batches)
         else:
             shares = [ticket.share for held in closed.pushes for ticket in held.tickets]
-            step = (sum(shares), len(shares))
-            factor = self._rate_factor = self._progress.rate_factor(self._ledger.amount_done, step, self._workers.pace)
+            size = (sum(shares), len(shares))
+            factor = self._rate_factor = self._progress.rate_factor(self._ledger.amount_done, size, self._workers.pace)
         scripts.note_missed_round(closed.expected)
         skips_publishing = plan.closing == "push" or (phase is Phase.ENDING and closed.is_final)
         codec = (self._steering.proposed if phase is Phase.SWITCHING else plan).down
-        self._rounds.close(closed, factor, None if skips_publishing else codec, self._ledger.done, self._steering.scale)
+        step = (factor, None if skips_publishing else codec, self._ledger.done, self._steering.scale)
+        leaving = self._leavers.weigh(closed, is_training=phase is Phase.TRAINING)
+        self._rounds.close(closed, requests.CloseRound(closed.id, closed.plan, *step, leaving))
 
     @property
     def _may_publish(self) -> bool:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from gradwire.core.plan import Plan, Scale
+from gradwire.core.plan import Plan
 from gradwire.protocol.messages import Push
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.workers import WorkerState
@@ -116,10 +116,10 @@ class Rounds:
                 self.discard(opened)
         return held
 
-    def close(self, opened: Round, rate_factor: float, codec: str | None, position: int, scale: Scale | None) -> None:
+    def close(self, opened: Round, request: CloseRound) -> None:
         del self.open[opened.fragment, opened.is_final]
         self.closing.append(opened)
-        self._outbox.add(CloseRound(opened.id, opened.plan, rate_factor, codec, position, scale))
+        self._outbox.add(request)
 
     def closed(self) -> Round:
         self.applied += bool(self.closing[0].pushes)

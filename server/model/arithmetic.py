@@ -48,7 +48,7 @@ class Arithmetic:
                     model.stepper.schedulers.advance_to(request.position)
                 rate = request.rate_factor * model.stepper.rate if model.stepper.rate else None
                 adapted = self._scaler.adaptation(request.scale, request.rate_factor)
-                publication = model.step(gathered, request.plan, adapted, request.codec) if gathered else None
+                publication = model.step(gathered, request, adapted) if gathered else None
                 noise = self._noise.note_round(self._sketches.pop(request.round, []))
                 seconds, self._seconds = self._seconds + self._clock() - began, 0.0
                 changed = model.side_effects.changed if model.side_effects else ()

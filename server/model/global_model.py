@@ -30,7 +30,7 @@ from gradwire.core.model.layout import Layout, read_tensors
 from gradwire.core.model.tensors import digest, digests, raw_bytes
 from gradwire.core.plan import Plan
 from gradwire.server.model.checking import Contribution
-from gradwire.server.model.requests import ApplyEdit, Publication, ViewCopy
+from gradwire.server.model.requests import ApplyEdit, CloseRound, Publication, ViewCopy
 from gradwire.server.model.side_effects import SideEffects
 from gradwire.server.model.true_weights import TrueWeights
 
@@ -113,20 +113,21 @@ class GlobalModel:
                 gathered.buffer_sums[index] = (value, contribution.samples)
         return gathered
 
-    def step(self, gathered: Gathered, plan: Plan, adaptation: Adaptation, codec: str | None) -> Publication | None:
+    def step(self, gathered: Gathered, request: CloseRound, adaptation: Adaptation) -> Publication | None:
         """With a codec, also publish."""
-        fragment, echo = gathered.fragment, self._echo_of(gathered, codec)
+        fragment, codec, leaving = gathered.fragment, request.codec, request.leaving
+        echo = self._echo_of(gathered, codec) if leaving.share == 1 else None
         for index, (total, samples) in gathered.buffer_sums.items():
             mean = total / samples if self.layout.buffers[index].is_averaged else total
             self.buffers[index] = mean.to(self.buffers[index].dtype)
         if gathered.merge.weights:
             is_gradient = fragment is self.fragments.whole
-            self._step_on_gradient(gathered, adaptation) if is_gradient else self._step_on_change(gathered, plan)
+            self._step_on_gradient(gathered, adaptation) if is_gradient else self._step_on_change(gathered, request)
         gathered.merge.release()
         if echo and echo.payload:
             return self._move_view(fragment, bytes(echo.payload), echo.delta, is_echo=True)
         self._lagging.add(fragment.index)
-        return self.publish(fragment, codec) if codec else None
+        return replace(self.publish(fragment, codec), kept=leaving.kept) if codec else None
 
     def publish(self, fragment: Fragment, codec: str) -> Publication:
         """Move the view towards the true weights. What the codec drops stays in their difference for later."""
@@ -260,9 +261,9 @@ class GlobalModel:
             self.stepper.step(gradients, adaptation)
         self.knobs = self.knobs | effects.turned if effects and effects.turned else self.knobs
 
-    def _step_on_change(self, gathered: Gathered, plan: Plan) -> None:
+    def _step_on_change(self, gathered: Gathered, request: CloseRound) -> None:
         true = self.true[gathered.fragment.span]
         kept = [(span, true[span].clone()) for span in self._noisy_spans(gathered)]
-        self._outer.take(self.true, gathered.fragment.span, gathered.merge, plan)
+        self._outer.take(self.true, gathered.fragment.span, gathered.merge, request.plan, request.leaving.share)
         for span, values in kept:
             true[span] = values

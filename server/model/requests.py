@@ -33,6 +33,7 @@ class Publication:
     checksum: int
     is_echo: bool = False  # the payload is that of the round's only push
     edit_step: int | None = None  # if the payload is a script's edit
+    kept: float = 1.0  # see Leaving
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ class PushAdded:
 
 
 @dataclass(frozen=True)
+class Leaving:
+    """Remainders from the same data hold much the same, so they count as their mean, whenever each comes."""
+
+    share: float = 1.0  # of the round's mean that is added
+    kept: float = 1.0  # of their own remainders, by those who go on
+
+
+@dataclass(frozen=True)
 class CloseRound:
     round: int
     plan: Plan
@@ -82,6 +91,7 @@ class CloseRound:
     codec: str | None  # with which to publish at once
     position: int = 0  # the run's batches before it
     scale: Scale | None = None  # of the server's step
+    leaving: Leaving = Leaving()
 
 
 @dataclass(frozen=True)

@@ -305,6 +305,15 @@ class Replica:
         if untouched:  # the server has left out the noise that the codec put there
             self.await_snapshots()
             self._return_to_view(untouched)
+        if update.kept < 1 and self.has_own_steps:
+            self._shrink_remainder(fragment, update.kept)
+
+    def _shrink_remainder(self, fragment: Fragment, kept: float) -> None:
+        self.await_snapshots()
+        parts, sent = self.weights.parts(fragment.span), self._add_in_flight(self.view.flat.clone(), 1.0)
+        for own, shared in zip(parts, sent[fragment.span].split([part.numel() for part in parts]), strict=True):
+            own.lerp_(shared.view(own.shape).to(own), 1 - kept)
+        self.weights.copy_to_model(self.weights.indices_in(fragment.span))
 
     def _decode(self, update: Update, body: memoryview) -> Decoded:
         if update.payload_bytes > len(body):

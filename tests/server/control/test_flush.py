@@ -16,11 +16,14 @@ from torch import nn
 
 import gradwire
 from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.model import fragments as fragmenting
+from gradwire.core.model.checksum import BLOCK
 from gradwire.launch.shaper import Shaper
 from gradwire.protocol.messages import Flushed
 from gradwire.server.control.coordinator import Coordinator
 from gradwire.server.model.checking import Checker
 from harness import PATIENCE, Cluster, read_events, read_model, read_summary, train, wait_until
+from simulated import simulation
 
 SPARSE = {"mode": "local", "local_steps": 8, "up": "topk:0.01", "down": "topk:0.02"}
 
@@ -155,3 +158,27 @@ def test_a_long_flush_shows_progress_and_a_second_ctrl_c_skips_it(shell):
     assert "because Ctrl-C skipped the flush: the model lacks" in run.finish()
     assert read_summary("run")["status"] == "stopped"
     assert read_model("run")["0"].sum() > 0
+
+
+@pytest.mark.parametrize("fragments", [1, 2])
+@pytest.mark.parametrize("seconds_apart", [0, 0.5])
+def test_remainders_count_as_their_mean_when_workers_leave_one_by_one(seconds_apart, fragments, monkeypatch):
+    """All workers learn the same within 30 steps, and hardly send any of it. Later steps would undo no mistake."""
+
+    def loss(model, batch):
+        model.steps = getattr(model, "steps", 0) + 1
+        return -model[0].sum() * (model.steps <= 30)
+
+    monkeypatch.setattr(fragmenting, "LEAST_WEIGHTS", 2 * BLOCK // fragments)
+    alike = dataclasses.replace(job(2 * BLOCK, 10**5), loss=loss)
+    settings = SPARSE | {"up": "topk:0.0005", "scaling": "none", "min_workers": 4}
+    with simulation(alike, "100mbit,40ms", **settings) as running:
+        for _ in range(4):
+            running.add_worker(0.02)
+        running.run_until(lambda: running.server.snapshot.steps > 200)
+        for worker in running.workers[:3]:
+            worker.stop()
+            running.run_until(seconds=seconds_apart)
+        running.run_until(seconds=1)
+        running.server.stop()
+        assert table(running.finish()).median() == pytest.approx(30, rel=0.02)
