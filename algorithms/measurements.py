@@ -50,6 +50,7 @@ class Measurements:
     computing_seconds: float | None = None  # the same, if it never had to wait for a batch
     is_scaled: bool = True
     swinging: float = 0.0  # see scaling/noise.py
+    is_fragile: bool = False  # see scaling/gain.py
     straggling: float = 0.0  # seconds by which the slowest worker's step exceeds the fastest's
     pushes_per_slowest_step: float = 1.0
     worker_slowness: float = 1.0  # of the codecs, against the estimates in costs.py

@@ -20,6 +20,7 @@ Limit = Literal["compute", "link", "data", "rounds", "noise", "steps"]
 
 _NOTABLE = 1.15  # times the speed-up, if one limit were lifted
 CLEARLY = 1.1  # sooner, or later
+_TO_CHANGE_COUNT = 1.25  # times sooner that another number of workers must be, where these beat one machine
 _FREE_LINK = Route(1e12, 1e12)
 
 
@@ -74,24 +75,32 @@ def limit_of(settings: Settings, measured: Measurements) -> Limit:
     return "steps" if forecast(settings, replace(measured, run_steps=math.inf)).speed_up > enough else "compute"
 
 
+def is_link_the_limit(settings: Settings, measured: Measurements) -> bool:
+    return limit_of(settings, measured) in ("link", "data")
+
+
 def best_count(settings: Settings, measured: Measurements, most: int) -> int:
     """Of workers on one shared link. It is the present one unless another is clearly sooner."""
     counts = sorted({measured.workers, most, *(2**power for power in range(most.bit_length()))})
     speed_ups = {count: forecast(settings, with_workers(measured, count)).speed_up for count in counts}
-    best = max(counts, key=speed_ups.__getitem__)
-    return best if speed_ups[best] > CLEARLY * speed_ups[measured.workers] else measured.workers
+    best, present = max(counts, key=speed_ups.__getitem__), speed_ups[measured.workers]
+    margin = _TO_CHANGE_COUNT if present >= 1 else CLEARLY
+    return best if speed_ups[best] > margin * present else measured.workers
 
 
-def with_workers(measured: Measurements, count: int) -> Measurements:
-    """The same run with so many such workers, if they all share one link."""
+def with_workers(measured: Measurements, count: int, is_link_shared: bool = True) -> Measurements:
+    """The same run with so many such workers."""
     growth = count / measured.workers
+    crowding = growth if is_link_shared else 1.0
 
     def shared(route: Route | None) -> Route | None:
-        return route and dataclasses.replace(route, up_rate=route.up_rate / growth, down_rate=route.down_rate / growth)
+        return route and dataclasses.replace(
+            route, up_rate=route.up_rate / crowding, down_rate=route.down_rate / crowding
+        )
 
     step = measured.step_seconds
     if step and measured.computing_seconds and step > measured.computing_seconds:  # batches set the pace
-        step = max(measured.computing_seconds, step * growth)
+        step = max(measured.computing_seconds, step * crowding)
     return dataclasses.replace(
         measured,
         workers=count,

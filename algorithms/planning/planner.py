@@ -24,6 +24,7 @@ _ONLY_IN = {
     "round_batches": ("sync",),
 }
 _GOOD = Choice("local", "topk:0.01", "topk:0.02", 2)  # the thinnest that is known to cost little quality
+_STEPS_TO_CHOOSE_WORKERS = 8  # before the first push on a thin link; until then, some can stand by at no cost
 _COSTLY = 0.8  # of what the other workers add under that one
 
 # Of the current plan: it was made before the steps and codecs were timed, or just now, or a while ago.
@@ -31,6 +32,7 @@ Standing = Literal["guessed", "settling", "settled"]
 # How much sooner another choice must be. Noise in the measurements then changes nothing, and a guess leaves no trace.
 _BETTER: dict[Standing, float] = {"guessed": 1.0, "settling": 1.3, "settled": 1.03}
 _WORTH_SERVING = 0.25  # of the time that a worker would save on a typical link, which it must save on its own
+_ALIKE = 1.05  # in cost; the measurements of equal links differ too
 _FOR_ANOTHER_MODE = 1.07  # on top: a switch takes a flush, and the optimizer's state stays behind
 
 
@@ -88,6 +90,8 @@ def make_plan(
         estimates, choice = Estimates(measured, measured.slowest), Choice.of(current)
     else:
         estimates, choice = _for_the_slowest_worth_serving(settings, measured, measured.slowest, measured.typical)
+    if measured.step_seconds is None and is_left_to_gradwire(settings) and choice.steps > 1:
+        choice = choice._replace(steps=max(choice.steps, _STEPS_TO_CHOOSE_WORKERS))
     if current and _may_stay(Choice.of(current), choice, settings, estimates, standing):
         choice = Choice.of(current)
     reason, is_timed = wording.reason_for(estimates.route, measured.step_seconds), measured.step_seconds is not None
@@ -119,7 +123,7 @@ def _for_the_slowest_worth_serving(
     """A link is served unless that costs the others more than its worker adds. A far one may still get thin updates."""
     routes = dict.fromkeys((slowest, dataclasses.replace(slowest, round_trip=typical.round_trip), typical))
     options = [(each, _best(settings, each)) for each in (Estimates(measured, route) for route in routes)]
-    allowed = options[-1][0].cost(options[-1][1])
+    allowed = _ALIKE * options[-1][0].cost(options[-1][1])
     if len(options) > 1 and measured.workers > 1:
         rest = max(1.0, measured.effective_workers - 1)
         others = Estimates(dataclasses.replace(measured, workers=measured.workers - 1, effective_workers=rest), typical)
@@ -134,6 +138,8 @@ def _for_the_slowest_worth_serving(
 def _may_stay(kept: Choice, best: Choice, settings: Settings, estimates: Estimates, standing: Standing) -> bool:
     measured, is_for_several = estimates.measured, kept.waits or kept.overlaps
     if kept.steps > max(best.steps, 1.5 * estimates.most_steps) or (is_for_several and measured.workers == 1):
+        return False
+    if kept.mode == "local" and estimates.must_wait and not kept.waits:
         return False
     if kept.mode == "sync" and not (_allows_lockstep(settings, measured) and estimates.route == measured.slowest):
         return False

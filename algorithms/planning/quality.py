@@ -25,7 +25,8 @@ _LONGEST_STEPS = 2 * _STEPS  # longer runs forgive more, but that is measured on
 def worth(choice: Choice, measured: Measurements, late_steps: float) -> float:
     """`late_steps` are taken between a push and its update."""
     workers = measured.effective_workers
-    density = min(parse_codec(choice.up).density, parse_codec(choice.down).density)
+    up, down = (parse_codec(spec).density for spec in (choice.up, choice.down))
+    density = 1.0 if up == down == 1 else math.sqrt(min(up, down) * min(up, down / 2))  # an update merges several
     waste = _IN_LOCKSTEP + _PER_STEP_OF_LAG * (choice.steps - 1 + late_steps)
     waste += _FOR_OWN_OPTIMIZERS * (choice.mode == "local") + (density < 1) * _FOR_HOLDING_BACK * choice.steps / density
     waste *= math.sqrt(_STEPS / max(1.0, min(measured.run_steps, _LONGEST_STEPS)))

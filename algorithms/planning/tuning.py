@@ -14,6 +14,7 @@ from gradwire.core.settings.declared import Settings
 
 _STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _DENSITIES = (0.1, 0.05, 0.03, 0.02, 0.014, 0.01, 0.007, 0.005, 0.0035, 0.002, 0.001)  # of pushes
+_MOST_EVEN_DENSITY = 0.02  # up to which a push may be as dense as an update
 _LEAST_ROUNDS = 32
 _MOST_OVERLAPPING_STEPS = 4
 _LONGEST_LONE_SECONDS = 30.0  # a round's work is what a killed worker loses
@@ -35,14 +36,20 @@ class Estimates:
         most = max(1.0, self.measured.run_steps / _LEAST_ROUNDS)
         return most if self.measured.workers > 1 else min(most, max(1.0, _LONGEST_LONE_SECONDS / self.step))
 
+    @property
+    def must_wait(self) -> bool:
+        """With late updates, workers swing against each other at a rate that one machine can still bear."""
+        return self.measured.is_fragile and self.measured.workers > 1 and self._model.fragments == 1
+
     def local_choices(self, settings: Settings) -> Iterator[Choice]:
         lengths = [settings.local_steps] if settings.local_steps else [h for h in _STEPS if h <= self.most_steps]
         is_whole = self.measured.workers > 1 and self._model.fragments == 1  # fragments overlap by themselves
         for steps, pair in itertools.product(lengths, _codec_pairs(settings, self.measured.workers)):
-            yield Choice("local", *pair, steps)
-            if is_whole and steps == 1:
+            if not self.must_wait:
+                yield Choice("local", *pair, steps)
+            if self.must_wait or (is_whole and steps == 1):
                 yield Choice("local", *pair, steps, waits=True)
-            if is_whole and steps <= _MOST_OVERLAPPING_STEPS:
+            if is_whole and steps <= _MOST_OVERLAPPING_STEPS and not self.must_wait:
                 yield Choice("local", *pair, steps, overlaps=True)
 
     def cost(self, choice: Choice) -> float:
@@ -102,9 +109,10 @@ class Estimates:
 
 
 def _codec_pairs(settings: Settings, workers: int) -> list[tuple[str, str]]:
-    """An update carries what several workers sent, so it is twice as dense as a push. More than that costs quality."""
+    """An update carries what several workers sent, so it is twice as dense as a push, where the link has room."""
     ratio = 2 if workers > 1 else 1
     pairs = [("int8", "int8"), *((f"topk:{share!r}", f"topk:{ratio * share!r}") for share in _DENSITIES)]
+    pairs += [(f"topk:{share!r}",) * 2 for share in _DENSITIES if share <= _MOST_EVEN_DENSITY]
     up, down = (parse_codec(spec) if spec else None for spec in (settings.up, settings.down))
     if up and not down and up.density < 1:  # a thinner update is the only choice left
         shares = (min(1.0, ratio * up.density), up.density)

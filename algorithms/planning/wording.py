@@ -51,11 +51,11 @@ def left_alone(optimizers: str) -> str:
     )
 
 
-def too_thin(workers: int, wanted: int, route: Route, speed_up: float) -> str:
-    link = f"A link of {format_rate(min(route.up_rate, route.down_rate))} for each worker"
-    pace = f"{workers} workers would reach one machine's quality at {speed_up:.0%} of its speed"
+def too_thin(workers: int, wanted: int, rate: float, speed_up: float) -> str:
+    link = f"A link of {format_rate(rate)} for each worker"
+    pace = f"{workers} workers would reach one machine's quality at {speed_up:.1f} times its speed"
     action = f"Only {wanted} will train, and the others stand by. " if wanted < workers else ""
-    return f"{link} is too thin to help: {pace}. {action}Larger batches, --local-data or a faster link would help."
+    return f"{link} is too thin for so many: {pace}. {action}Larger batches, --local-data or a faster link would help."
 
 
 def _amount(spec: str, what: str) -> str:

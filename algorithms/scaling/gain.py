@@ -20,6 +20,7 @@ class Gain:
         self.value = 1.0
         self.noise = Noise()
         self.alarms = 0
+        self.is_fragile = False  # the loss rose with next to no gain left, so late updates may be the cause
         self._workers = self._level = 1.0
         self._ceiling = math.inf
         self._losses = LossWatch()
@@ -53,6 +54,9 @@ class Gain:
         self._follow(steps)
 
     def back_off(self) -> None:
+        if self.is_fragile or self._workers == 1:
+            self._losses.accept_level()
+        self.is_fragile |= self.alarms > 0 and self._level < 2 and self._workers > 1
         if self._level > 1:
             self._ceiling, self.alarms = max(1.0, self._level / 2), self.alarms + 1
             self._follow(0.0)

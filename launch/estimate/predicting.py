@@ -62,8 +62,7 @@ def predict(
     for count in sorted(counts):
         measured = _measurements(timed, settings, count, slowness, shared_cores)
         limit = limit_of(settings, measured)
-        is_too_thin = limit in ("link", "data") and forecast(settings, measured).speed_up < 1
-        if is_too_thin and is_left_to_gradwire(settings) and not timed.is_script:
+        if limit in ("link", "data") and is_left_to_gradwire(settings) and not timed.is_script:
             measured = _measurements(timed, settings, best_count(settings, measured, count), slowness, shared_cores)
         expected = forecast(settings, measured)
         speed_up = expected.speed_up * timed.step_seconds / expected.alone_seconds

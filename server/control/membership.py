@@ -103,10 +103,10 @@ class Membership:
         self.catch_up(worker, now)
 
     def make_spare(self, worker: WorkerState, now: float) -> None:
-        """It stands by once it has flushed."""
+        """It stands by once it has flushed. If it has never pushed, others do its batches again instead."""
         worker.term.is_spare = True
         self._outbox.add(events.WorkerChanged(worker.name, "spare", "the link is too thin for it to help"))
-        if pacing.owes_flush(worker, self._steering.plan):
+        if worker.pushes.last_id and pacing.owes_flush(worker, self._steering.plan):
             self._outbox.send(worker.peer, pacing.final_flush(worker))
         else:
             self.restart(worker, "it stands by", now)

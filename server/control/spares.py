@@ -1,11 +1,16 @@
-"""Using fewer workers, where the link that they share is so thin that all of them would be slower than one machine."""
+"""Using fewer workers, where the link that they share is so thin that all of them would be slower than some.
+
+Before its first push, a worker can stand by at no cost. Later it must flush, which takes such a link for a long time.
+"""
 
 from __future__ import annotations
 
 import math
+import weakref
 
+from gradwire.algorithms.measurements import Measurements
 from gradwire.algorithms.planning import wording
-from gradwire.algorithms.planning.forecast import CLEARLY, best_count, forecast
+from gradwire.algorithms.planning.forecast import CLEARLY, best_count, forecast, is_link_the_limit, with_workers
 from gradwire.algorithms.planning.planner import is_all_set, is_left_to_gradwire
 from gradwire.core.events import Notice
 from gradwire.core.records import Finding
@@ -13,10 +18,12 @@ from gradwire.core.settings.declared import Settings
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.membership import Membership
 from gradwire.server.control.steering import Steering
-from gradwire.server.control.workers import Workers
+from gradwire.server.control.workers import Workers, WorkerState
 
 _REVIEW_SECONDS = 1.0
 _REVIEWS = 3  # in a row that must agree, since a flush and a catch-up are costly on such a link
+_SECONDS_TO_SHOW = 5.0  # what the link carries for those that go on
+_LEAST_GROWTH_TO_SHOW = 2.0  # less would drown in the noise
 
 
 class Spares:
@@ -25,19 +32,50 @@ class Spares:
     ) -> None:
         self._settings, self._workers, self._steering = settings, workers, steering
         self._membership, self._outbox = membership, outbox
-        self._reviewed_at, self._agreeing, self._is_too_many = -math.inf, 0, False
-        self._has_said_slower = False
+        self._screened: weakref.WeakSet[WorkerState] = weakref.WeakSet()
+        self._next_review_at, self._agreeing, self._is_too_many = -math.inf, 0, False
+        self._has_said_slower, self._is_link_shared = False, True
+        self._before: Measurements | None = None  # some began to stand by
+        self._rate_if_shared = 0.0  # that those who go on should reach by the next review
 
     def review(self, now: float) -> None:
-        workers = self._workers
+        workers, measured = self._workers, self._steering.measured
         spare = [worker for worker in workers.all if worker.term.is_spare]
-        working = sorted((worker for worker in workers.present if not worker.term.is_spare), key=workers.pace_of)
+        working = [worker for worker in workers.present if not worker.term.is_spare]
+        working.sort(key=lambda worker: worker.timing.pace or math.inf)
         if spare and not working:  # those that trained have left
             self._membership.recall(spare[0], now)
-        if now - self._reviewed_at < _REVIEW_SECONDS or len(working) != self._steering.measured.workers:
+        has_probes = measured.typical and not is_all_set(self._settings)
+        if len(working) != measured.workers or len(workers.all) < 2 or not measured.step_seconds or not has_probes:
             return
-        self._reviewed_at, (wanted, speed_up) = now, self._wanted(len(working), len(working) + len(spare))
-        is_notable, is_too_many = wanted != len(working) or speed_up < 1 / CLEARLY, wanted < len(working)
+        fresh = [worker for worker in working if not worker.pushes.last_id and worker not in self._screened]
+        self._screened.update(fresh)
+        if self._before:
+            self._share_out_link(self._before, working, now)
+        elif fresh:
+            wanted, speed_up = self._wanted(len(working), len(working))
+            if excess := fresh[max(0, len(fresh) + wanted - len(working)) :]:
+                self._stand_by(excess, working, speed_up, now)
+        elif now >= self._next_review_at:
+            self._next_review_at = now + _REVIEW_SECONDS
+            if self._rate < self._rate_if_shared:
+                self._is_link_shared = False
+                for worker in spare:
+                    self._membership.recall(worker, now)
+            else:
+                self._adjust(working, spare, now)
+            self._rate_if_shared = 0.0
+
+    @property
+    def _rate(self) -> float:
+        route = self._steering.measured.typical
+        assert route
+        return min(route.up_rate, route.down_rate)
+
+    def _adjust(self, working: list[WorkerState], spare: list[WorkerState], now: float) -> None:
+        wanted, speed_up = self._wanted(len(working), len(working) + len(spare))
+        is_too_many = speed_up < 1 / CLEARLY and wanted <= len(working)
+        is_notable = is_too_many or wanted > len(working)
         self._agreeing = is_notable * (1 + self._agreeing * (is_too_many == self._is_too_many))
         self._is_too_many = is_too_many
         if self._agreeing < _REVIEWS:
@@ -45,21 +83,40 @@ class Spares:
         self._agreeing = 0
         for worker in spare[: max(0, wanted - len(working))]:
             self._membership.recall(worker, now)
-        for worker in working[wanted:]:
+        if working[wanted:]:
+            self._stand_by(working[wanted:], working, speed_up, now)
+        elif is_too_many and len(working) > 1 and not self._has_said_slower:
+            self._tell(len(working), wanted, speed_up)
+
+    def _stand_by(self, excess: list[WorkerState], working: list[WorkerState], speed_up: float, now: float) -> None:
+        self._tell(len(working), len(working) - len(excess), speed_up)
+        self._before = self._steering.measured
+        for worker in excess:
             self._membership.make_spare(worker, now)
-        if is_too_many or (wanted == len(working) > 1 and not self._has_said_slower):
-            self._has_said_slower, route = True, self._steering.measured.typical
-            assert route
-            self._outbox.add(Notice(Finding("too thin", wording.too_thin(len(working), wanted, route, speed_up))))
+
+    def _share_out_link(self, before: Measurements, working: list[WorkerState], now: float) -> None:
+        """Those that go on are taken to get all of it. If traffic shows otherwise, each has a link of its own."""
+        assert before.typical
+        growth = before.workers / len(working) if self._is_link_shared else 1.0
+        rates = (growth * before.typical.up_rate, growth * before.typical.down_rate)
+        for worker in working:  # what was measured meanwhile is of a link that flushes had filled
+            worker.timing.link.assume(*rates)
+        self._before, self._next_review_at = None, now + _SECONDS_TO_SHOW
+        self._rate_if_shared = min(rates) / math.sqrt(growth) if growth >= _LEAST_GROWTH_TO_SHOW else 0.0
+
+    def _tell(self, working: int, wanted: int, speed_up: float) -> None:
+        self._has_said_slower = True
+        self._outbox.add(Notice(Finding("too thin", wording.too_thin(working, wanted, self._rate, speed_up))))
 
     def _wanted(self, working: int, most: int) -> tuple[int, float]:
         """And the present speed-up, as far as the link is to blame for it."""
         settings, measured = self._settings, self._steering.measured
-        if most < 2 or not measured.step_seconds or not measured.typical or is_all_set(settings):  # it has no probes
+        if working == most and not is_link_the_limit(settings, measured):
             return working, 1.0
         present = forecast(settings, measured).speed_up
-        if working == most and (present >= 1 or not self._steering.is_link_the_limit()):
-            return working, 1.0
         if not is_left_to_gradwire(settings) or any(worker.script for worker in self._workers.all):
             return working, present  # a script's steps are its own
-        return best_count(settings, measured, most), present
+        if self._is_link_shared:
+            return best_count(settings, measured, most), present
+        with_all = forecast(settings, with_workers(measured, most, is_link_shared=False)).speed_up
+        return most if with_all >= (1 if working < most else 1 / CLEARLY) else 1, present

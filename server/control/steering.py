@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import statistics
 from collections import deque
@@ -10,7 +11,6 @@ from msgspec import UNSET
 
 from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
 from gradwire.algorithms.planning import costs, wording
-from gradwire.algorithms.planning.forecast import limit_of
 from gradwire.algorithms.planning.planner import Proposal, Standing, make_plan
 from gradwire.compression.registry import parse_codec
 from gradwire.core.events import Notice, PlanChanged
@@ -30,6 +30,7 @@ _LEAST_STAY_SECONDS, _LONGEST_STAY_SECONDS = 1.0, 30.0
 _FIRST_QUIET_SECONDS = 10.0  # between two lines about the plan; it doubles with each
 _LEAST_SCRIPT_STEPS = 128  # that a loop is taken to last
 _FULL = 0.75  # of the cores; from there on, the server takes its time from the workers
+_MOST_BY_QUEUEING = 6.0  # times, by which the rates of workers on one link are taken to seem different
 _WARNING_SECONDS = 1.0  # for which a costly plan must last
 
 
@@ -66,9 +67,6 @@ class Steering:
     @property
     def scale(self) -> Scale | None:
         return self.scaling.scale(self.plan)
-
-    def is_link_the_limit(self) -> bool:
-        return limit_of(self._settings, self.measured) in ("link", "data")
 
     def note_worker_codecs(self, worker: WorkerState, seconds: float, pushes: int) -> None:
         """Kept as a multiple of what the plan was expected to cost, so that it holds for other plans too."""
@@ -134,8 +132,7 @@ class Steering:
     def _measure(self) -> Measurements:
         workers, ledger, progress = self._workers, self._ledger, self._progress
         served = (worker for worker in workers.all if not worker.term.is_stalled and not worker.term.is_spare)
-        routes = [route for worker in served if (route := _route(worker))]
-        routes.sort(key=lambda route: -1 / route.up_rate - 1 / route.down_rate)
+        slowest, typical = _slowest_and_typical([route for worker in served if (route := _route(worker))])
         timed = [worker for worker in workers.present if worker.timing.is_timed]
         paces = [workers.pace_of(worker) for worker in timed]
         slowness = [
@@ -161,6 +158,7 @@ class Steering:
             computing_seconds=min((worker.timing.computing or math.inf for worker in timed), default=None),
             is_scaled=self.scaling.is_on and not self.scaling.unscaled,
             swinging=self.scaling.gain.noise.swinging,
+            is_fragile=self.scaling.gain.is_fragile,
             straggling=max(paces) - min(paces) if paces else 0.0,
             pushes_per_slowest_step=max(
                 1.0, max(map(workers.pace_of, workers.present), default=0.0) * workers.batches_per_second
@@ -171,9 +169,24 @@ class Steering:
             run_steps=batches / workers.effective_count,
             cacheable_bytes=max((w.leases.cacheable_bytes for w in timed), default=math.inf) if self._may_cache else 0,
             own_codecs=tuple(parse_codec(worker.codec) for worker in workers.present if worker.codec),
-            slowest=routes[0] if routes else None,
-            typical=routes[len(routes) // 2] if routes else None,
+            slowest=slowest,
+            typical=typical,
         )
+
+
+def _slowest_and_typical(routes: list[Route]) -> tuple[Route | None, Route | None]:
+    """Small messages queue on a shared link. Only the last shows each worker's share, and the others seem faster."""
+    if not routes:
+        return None, None
+    routes.sort(key=lambda route: -1 / route.up_rate - 1 / route.down_rate)
+    middle, up, down = routes[len(routes) // 2], min(r.up_rate for r in routes), min(r.down_rate for r in routes)
+    spread = min(_MOST_BY_QUEUEING, 1 + len(routes) / 2)
+    typical = dataclasses.replace(
+        middle,
+        up_rate=up if middle.up_rate < spread * up else middle.up_rate,
+        down_rate=down if middle.down_rate < spread * down else middle.down_rate,
+    )
+    return dataclasses.replace(routes[0], up_rate=up, down_rate=down), typical
 
 
 def _route(worker: WorkerState) -> Route | None:

@@ -70,6 +70,12 @@ class LinkFigures:
         self.up.note(up)
         self.down.note(down)
 
+    def assume(self, up_rate: float, down_rate: float) -> None:
+        """Until traffic shows the truth."""
+        self.up, self.down = LinkRate(), LinkRate()
+        self.up.raise_to(up_rate)
+        self.down.raise_to(down_rate)
+
     def seconds_for(self, bytes_up: float, bytes_down: float) -> float:
         return sum(size / rate.value for size, rate in ((bytes_up, self.up), (bytes_down, self.down)) if rate.value)
 

@@ -82,8 +82,7 @@ def test_a_thinning_link_loses_density_before_rounds_get_longer():
     plans = [plan_for(measured(megabits, step=1)) for megabits in (30, 3, 0.3, 0.1, 0.01)]
     costs = [(size(plan.up) + size(plan.down)) / plan.local_steps for plan in plans]
     assert costs == sorted(set(costs), reverse=True)
-    assert [plan.local_steps for plan in plans[:4]] == [1] * 4
-    assert plans[-1].local_steps > 4
+    assert [plan.local_steps for plan in plans] == [1, 1, 1, 1, 4]
     assert parse_codec(plans[-1].up).density <= 0.002
 
 
@@ -179,10 +178,10 @@ def test_the_plan_follows_a_link_that_changes_and_says_why():
 
 
 def test_a_thin_link_is_measured_and_warned_of_once():
-    with simulation(toy_job.job(width=5000), "1gbit/200kbit", epochs=1e6, min_workers=2) as running:
+    with simulation(toy_job.job(width=15_000), "1gbit/200kbit", epochs=1e6, min_workers=2) as running:
         for _ in range(2):
-            running.add_worker(0.01, local_data=True)
-        running.run_until(lambda: running.server.snapshot.steps > 400)
+            running.add_worker(0.06, local_data=True)
+        running.run_until(lambda: running.server.snapshot.steps > 200)
         running.server.skip_flush()
         running.finish()
     assert len(seen(running, "finding", kind="quality")) == 1
@@ -200,7 +199,7 @@ def test_a_slow_worker_takes_fewer_steps_and_rounds_do_not_wait_for_it():
 def test_rounds_go_on_without_a_worker_on_a_slow_link():
     with simulation(toy_job.job(), local_steps=2, steps=1200, min_workers=3) as running:
         running.add_worker(0.01), running.add_worker(0.01)
-        running.add_worker(0.01, running.new_wire("160kbit,200ms"), name="far")
+        running.add_worker(0.01, running.new_wire("1mbit,200ms"), name="far")
         running.finish()
     with_far = ["far" in event["by"] for event in seen(running, "round")]
     assert 3 <= sum(with_far) < len(with_far) / 2

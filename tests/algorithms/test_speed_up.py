@@ -15,7 +15,7 @@ from gradwire.simulation.scheduler import sleep
 from loops import POINTS, findings, mlp, step
 from simulated import STEP, loss, seen, simulate, simulation
 
-STEPS = 560
+STEPS = 720
 OPTIMIZERS = {
     "sgd": lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9),
     "adamw": lambda model: torch.optim.AdamW(model.parameters(), 2e-3),
@@ -154,3 +154,16 @@ def test_a_spare_worker_takes_over_from_those_that_leave():
         workers[next(name for name in states if states[name] != "spare")].kill()
         summary = running.finish()
     assert (summary["status"], summary["samples"]) == ("completed", 3000)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_workers_stand_by_only_while_that_frees_the_link_for_the_others(is_shared):
+    with simulation(toy_job.job(width=5000), "800kbit", steps=1600, epochs=1e6, min_workers=8) as running:
+        for _ in range(8):
+            running.add_worker(STEP, None if is_shared else running.new_wire("100kbit"), local_data=True)
+        running.run_until(seconds=14)
+        states = [worker.state for worker in running.server.snapshot.workers.values()]
+        running.server.skip_flush()
+        running.finish()
+    assert seen(running, "worker", state="spare")
+    assert ("spare" in states) == is_shared
