@@ -32,10 +32,11 @@ class Forecast:
     run_steps: float
     worth: float  # of such a step, in steps of one machine
     alone_seconds: float  # for one of those
+    stretch: float  # of its rounds; that saves time, and costs about as much in quality
 
     @property
     def seconds(self) -> float:
-        return self.run_steps * self.step_seconds + self.flush_seconds
+        return self.run_steps * self.step_seconds / self.stretch + self.flush_seconds
 
     @property
     def speed_up(self) -> float:
@@ -48,13 +49,14 @@ def forecast(settings: Settings, measured: Measurements, plan: Plan | None = Non
     plan = plan or make_plan(settings, dataclasses.replace(measured, slowest=route, typical=route)).plan
     estimates, choice = Estimates(measured, route), Choice.of(plan)
     step = estimates.step_seconds(choice)
+    stretch = step / estimates.likely_step_seconds(choice)
     if plan.closing == "batches":
         step += (math.ceil(plan.round_batches / measured.workers) - 1) * estimates.step
         step *= measured.workers / plan.round_batches
     has_remainder = plan.payload == "change" or not parse_codec(plan.up).is_fine
     flush = route.round_trip + costs.payload_bytes(measured.model, "int8") / route.up_rate if has_remainder else 0.0
     alone = measured.computing_seconds or estimates.step
-    return Forecast(plan, step, flush, measured.run_steps, estimates.worth(choice), alone)
+    return Forecast(plan, step, flush, measured.run_steps, estimates.worth(choice), alone, stretch)
 
 
 def limit_of(settings: Settings, measured: Measurements) -> Limit:

@@ -76,6 +76,14 @@ class Estimates:
             busiest = max(busiest, own + self.route.round_trip + sum(self.link_seconds(choice)))
         return max(computing + own, self._late_seconds(choice) / (1 + choice.overlaps), busiest) / choice.steps
 
+    def likely_step_seconds(self, choice: Choice) -> float:
+        """Where the link holds a plan up, rounds stretch: a worker waits only after twice its steps."""
+        planned = self.step_seconds(choice)
+        if choice.mode != "local" or choice.waits:
+            return planned
+        unhindered = (self.measured.computing_seconds or self.step) + self._seconds(choice)[0] / choice.steps
+        return min(planned, max(unhindered, self.step_seconds(choice._replace(steps=2 * choice.steps))))
+
     def _late_seconds(self, choice: Choice) -> float:
         """An update that just misses the end of a step is a whole step later, so this allows for jitter."""
         return self._seconds(choice)[1] / _BUSY_SHARE + self.worker_seconds(choice)

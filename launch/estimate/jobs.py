@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from statistics import fmean
 
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.job.building import build_model
@@ -62,5 +63,5 @@ def time_job(source: JobSource, settings: Settings) -> Timed:
         cpu_seconds=cpu_seconds,
         steps=steps if steps < math.inf else None,
         epoch_steps=epoch_steps,
-        batch_bytes=0.0 if settings.local_data else len(pack_batch(batches[0])[0]) / passes,
+        batch_bytes=0.0 if settings.local_data else fmean(len(pack_batch(each)[0]) for each in batches) / passes,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import statistics
 import time
@@ -33,26 +34,23 @@ _MOST_TIMED_WEIGHTS = 1 << 22
 _TIMED_CODEC, _TIMED_TURNS = "topk:0.05", 5
 _COLD = 1.5  # after a step, a codec finds nothing of its own in the CPU's caches
 _MIRROR_PASSES = 2  # of a script's step, to compare and to copy the weights
+_PARALLEL = 1.2  # cores that a step keeps busy
 _WORTH_IT = 0.2  # of a whole machine, that each further worker must add
 
 
 def estimate(command: Sequence[str], settings: Settings, counts: Sequence[int], is_here: bool) -> list[Estimate]:
     """`command` is a job, or a script and its arguments. Unless `is_here`, each worker has a machine like this."""
     check_settings(settings)
-    path = find_job(command[0])
-    if command[0] not in BUILT_IN and is_script(path):
-        if settings.args:
-            raise UsageError("--arg needs a job; a script's own arguments come last, after --")
-        timed = _with_given_length(time_script([str(path), *command[1:]], settings), settings)
-    elif command[1:]:
-        raise UsageError(f"{command[0]} is a job, which takes --arg KEY=VALUE and nothing after --")
-    else:
-        timed = time_job(open_job(command[0]), settings)
+    timed, cores = _time(command, settings), usable_cores()
+    if is_here and max(counts) > 1 and not settings.threads and timed.cpu_seconds > _PARALLEL * timed.step_seconds:
+        # Workers get fewer threads each, and those use the cores better.
+        narrow = _time(command, dataclasses.replace(settings, threads=max(1, cores // max(counts))))
+        timed = msgspec.structs.replace(timed, cpu_seconds=narrow.cpu_seconds)
     if timed.steps is None and not settings.max_time:
         raise UsageError(f"cannot tell how long {command[0]} trains: give --steps, the batches of the whole run")
     with cpu_threads(1):
         slowness = _codec_slowness(timed)
-    return predict(timed, settings, counts, slowness, usable_cores() if is_here else None)
+    return predict(timed, settings, counts, slowness, cores if is_here else None)
 
 
 def predict(
@@ -83,6 +81,17 @@ def predict(
         )
         before = (count, speed_up) if is_worth_it and count > 1 else before
     return estimates
+
+
+def _time(command: Sequence[str], settings: Settings) -> Timed:
+    path = find_job(command[0])
+    if command[0] not in BUILT_IN and is_script(path):
+        if settings.args:
+            raise UsageError("--arg needs a job; a script's own arguments come last, after --")
+        return _with_given_length(time_script([str(path), *command[1:]], settings), settings)
+    if command[1:]:
+        raise UsageError(f"{command[0]} is a job, which takes --arg KEY=VALUE and nothing after --")
+    return time_job(open_job(command[0]), settings)
 
 
 def _with_given_length(timed: Timed, settings: Settings) -> Timed:
