@@ -24,10 +24,9 @@ _MAX_STALE_STEPS = 32
 _THIN_RATE, _AMPLE_RATE = 0.005, 0.05  # the share of its weights that a worker sends for each step
 _DECAY_PER_RATE = 2.5
 _OTHERS_FOR_FULL_DECAY = 3
-# Powers of the gain. docs/performance.md has the measurements.
-# Times its power. Not all of it, since workers often send the same weights; under SGD they do so more.
+# The share of the gain that the merge gives, times its power. Not all, since workers often send the same weights.
 _GIVEN_BY_THE_MERGE, _GIVEN_UNDER_SGD = 0.9, 0.7
-_LATE_GAIN_POWER, _LATE_SPAN_POWER = 0.85, 0.5  # shorter steps and more momentum keep a worker from straying
+_LATE_GAIN_POWER, _LATE_SPAN_POWER = 0.85, 0.5  # of the gain; short steps and momentum keep a worker from straying
 
 
 class LocalSteps(Algorithm):

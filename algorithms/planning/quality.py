@@ -1,4 +1,4 @@
-"""How many of one machine's steps a step of all workers is worth. docs/performance.md has the measurements.
+"""How many of one machine's steps a step of all workers is worth. docs/performance.md says how well it fits.
 
 With a waste of w, N workers are worth (N + w) / (1 + w): all of them at no waste, and never less than one.
 """

@@ -24,6 +24,7 @@ _REVIEW_SECONDS = 1.0
 _REVIEWS = 3  # in a row that must agree, since a flush and a catch-up are costly on such a link
 _SECONDS_TO_SHOW = 5.0  # what the link carries for those that go on
 _LEAST_GROWTH_TO_SHOW = 2.0  # less would drown in the noise
+_SHOWN_GROWTH = 1.05  # of any one worker; no more, since first probes often have more than their share of a link
 
 
 class Spares:
@@ -36,7 +37,7 @@ class Spares:
         self._next_review_at, self._agreeing, self._is_too_many = -math.inf, 0, False
         self._has_said_slower, self._is_link_shared = False, True
         self._before: Measurements | None = None  # some began to stand by
-        self._rate_if_shared = 0.0  # that those who go on should reach by the next review
+        self._rates_before: dict[int, float] = {}  # by peer
 
     def review(self, now: float) -> None:
         workers, measured = self._workers, self._steering.measured
@@ -58,13 +59,13 @@ class Spares:
                 self._stand_by(excess, working, speed_up, now)
         elif now >= self._next_review_at:
             self._next_review_at = now + _REVIEW_SECONDS
-            if self._rate < self._rate_if_shared:
+            if self._has_own_links(working):
                 self._is_link_shared = False
                 for worker in spare:
                     self._membership.recall(worker, now)
             else:
                 self._adjust(working, spare, now)
-            self._rate_if_shared = 0.0
+            self._rates_before = {}
 
     @property
     def _rate(self) -> float:
@@ -91,6 +92,8 @@ class Spares:
     def _stand_by(self, excess: list[WorkerState], working: list[WorkerState], speed_up: float, now: float) -> None:
         self._tell(len(working), len(working) - len(excess), speed_up)
         self._before = self._steering.measured
+        if self._is_link_shared and len(working) >= _LEAST_GROWTH_TO_SHOW * (len(working) - len(excess)):
+            self._rates_before = {worker.peer: _rate_of(worker) for worker in working}
         for worker in excess:
             self._membership.make_spare(worker, now)
 
@@ -102,7 +105,11 @@ class Spares:
         for worker in working:  # what was measured meanwhile is of a link that flushes had filled
             worker.timing.link.assume(*rates)
         self._before, self._next_review_at = None, now + _SECONDS_TO_SHOW
-        self._rate_if_shared = min(rates) / math.sqrt(growth) if growth >= _LEAST_GROWTH_TO_SHOW else 0.0
+
+    def _has_own_links(self, working: list[WorkerState]) -> bool:
+        before = self._rates_before
+        growths = [_rate_of(each) / before[each.peer] for each in working if each.peer in before]
+        return bool(growths) and max(growths) < _SHOWN_GROWTH
 
     def _tell(self, working: int, wanted: int, speed_up: float) -> None:
         self._has_said_slower = True
@@ -120,3 +127,8 @@ class Spares:
             return best_count(settings, measured, most), present
         with_all = forecast(settings, with_workers(measured, most, is_link_shared=False)).speed_up
         return most if with_all >= (1 if working < most else 1 / CLEARLY) else 1, present
+
+
+def _rate_of(worker: WorkerState) -> float:
+    link = worker.timing.link
+    return min(link.up.value or math.inf, link.down.value or math.inf)
