@@ -17,6 +17,7 @@ from gradwire.core.settings.declared import Settings
 from gradwire.protocol.messages import Computed
 from gradwire.server.control.actions import Outbox
 from gradwire.server.control.workers import Workers, WorkerState
+from gradwire.server.model.requests import MAJORITY
 
 _OUTLOOK_SECONDS = 5.0  # between two; each takes several plans
 _WORTHWHILE = 0.2  # of a whole machine, that another worker must add
@@ -49,7 +50,8 @@ class RunScaling:
 
     def note_batch(self, worker: WorkerState, batch: Computed, plan: Plan) -> None:
         self.gain.note_workers(self._count(plan))
-        self.gain.note_batch(worker.name, batch.loss if batch.weight else None)
+        is_judged = bool(batch.own_samples) and len(self._workers.present) >= MAJORITY
+        self.gain.note_batch(worker.name, batch.loss if batch.weight else None, is_wary=is_judged)
 
     def tell(self, plan: Plan, measured: Measurements, now: float) -> None:
         scale, situation = self.scale(plan), (str(plan), measured.workers)

@@ -18,6 +18,7 @@ from gradwire.algorithms.merging.merge import Merge
 from gradwire.core.errors import GradwireError
 from gradwire.core.model import fragments
 from gradwire.core.model.checksum import BLOCK
+from gradwire.worker.sync.replica import Replica
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
 from reference import assert_same_weights
@@ -141,7 +142,7 @@ def test_each_step_counts_once_or_is_reported_lost(
 
 
 @pytest.mark.parametrize("has_checkpoint", [False, True])
-def test_a_killed_server_loses_two_rounds_at_most(monkeypatch, has_checkpoint):
+def test_a_killed_server_loses_only_the_push_under_way(monkeypatch, has_checkpoint):
     def before_step(index, number, model):
         if number == 10 and has_checkpoint:
             world.cluster.server._present.background.ask_for_checkpoint(lambda _: None)
@@ -149,9 +150,16 @@ def test_a_killed_server_loses_two_rounds_at_most(monkeypatch, has_checkpoint):
             wait_until(lambda: not has_checkpoint or world.cluster.seen("checkpoint"))
             world.crash()
 
+    def noted(replica, header, *rest):
+        """A lone loop trains on until its push is answered, so the next one's size depends on the timing."""
+        pushed.append(header.own_batches) if len(world.taken) <= 50 else None
+        push(replica, header, *rest)
+
+    pushed, push = [], Replica.push
+    monkeypatch.setattr(Replica, "push", noted)
     world = World(monkeypatch, "run", loops=1, **EXACT)
     summary, _, missing = world.finish(in_thread(world.loop, before_step))
-    assert missing == summary["lost_steps"] <= 2 * EXACT["local_steps"]
+    assert missing == summary["lost_steps"] in (0, pushed[-1])
     assert (summary["status"], summary["batches"]) == ("completed", STEPS - missing)
 
 
