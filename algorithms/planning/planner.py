@@ -90,7 +90,8 @@ def make_plan(
         estimates, choice = Estimates(measured, measured.slowest), Choice.of(current)
     else:
         estimates, choice = _for_the_slowest_worth_serving(settings, measured, measured.slowest, measured.typical)
-    if measured.step_seconds is None and is_left_to_gradwire(settings) and choice.steps > 1:
+    is_thin = choice.steps > 1 or sum(estimates.link_seconds(choice)) > 2 * estimates.step
+    if measured.step_seconds is None and is_left_to_gradwire(settings) and is_thin and choice.mode == "local":
         choice = choice._replace(steps=max(choice.steps, _STEPS_TO_CHOOSE_WORKERS))
     if current and _may_stay(Choice.of(current), choice, settings, estimates, standing):
         choice = Choice.of(current)

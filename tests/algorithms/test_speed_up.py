@@ -167,3 +167,13 @@ def test_workers_stand_by_only_while_that_frees_the_link_for_the_others(is_share
         running.finish()
     assert seen(running, "worker", state="spare")
     assert ("spare" in states) == is_shared
+
+
+@pytest.mark.parametrize("steps", [300, 2000])
+def test_those_that_stand_by_from_the_start_send_nothing(steps):
+    with simulation(toy_job.job(width=5000), "400kbit", steps=steps, epochs=1e6, min_workers=8) as running:
+        for _ in range(8):
+            running.add_worker(STEP, local_data=True)
+        running.run_until(lambda: running.server.snapshot.train_seconds > 1.5)
+        spare = [worker for worker in running.server.snapshot.workers.values() if worker.state == "spare"]
+        assert spare and [worker.pushes for worker in spare] == [0] * len(spare)
