@@ -23,8 +23,9 @@ def make_model() -> nn.Module:
     import peft
     import transformers
 
-    transformers.logging.set_verbosity_error()  # each of the many loads would report the new head
-    transformers.logging.disable_progress_bar()
+    logging: Any = transformers.logging
+    logging.set_verbosity_error()  # each of the many loads would report the new head
+    logging.disable_progress_bar()
     base = transformers.AutoModelForSequenceClassification.from_pretrained(BASE, num_labels=len(MODULES))
     config = peft.LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16, target_modules=["query", "value"])
     model: nn.Module = peft.get_peft_model(base, config)

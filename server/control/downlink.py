@@ -61,9 +61,19 @@ class Downlink:
                 return
             entry = self._log.after(worker.cursor.version)
             sent, included = entry.publication, entry.included.get(worker.peer, 0)
-            place = (included, sent.fragment, sent.is_echo and bool(included), sent.edit_step, entry.bookmark)
-            sizes = (len(sent.payload), sent.buffers)
-            update = Update(entry.base, entry.version, sent.checksum, *sizes, *place, sent.kept)
+            update = Update(
+                base=entry.base,
+                version=entry.version,
+                checksum=sent.checksum,
+                payload_bytes=len(sent.payload),
+                buffers=sent.buffers,
+                included=included,
+                fragment=sent.fragment,
+                is_echo=sent.is_echo and bool(included),
+                edit_step=sent.edit_step,
+                bookmark=entry.bookmark,
+                kept=sent.kept,
+            )
             self._outbox.send(worker.peer, update, (sent.payload, sent.buffer_bytes))
             worker.cursor.version = entry.version
             worker.cursor.in_transit.append((entry.version, entry.size))
