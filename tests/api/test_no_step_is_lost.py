@@ -211,7 +211,9 @@ def test_level_loops_push_every_fragment(monkeypatch):
         with gradwire.join(model, optimizer, **settings) as run:
             for number in range(21):
                 optimizer.zero_grad(), (-model[0][21 * run.index + number :: BLOCK].sum()).backward(), optimizer.step()
+            have_stepped.wait(PATIENCE)  # a step after the other loop's end has no partner, and counts whole
 
+    have_stepped = threading.Barrier(2)
     monkeypatch.setattr(fragments, "LEAST_WEIGHTS", BLOCK)
     with Cluster(None, min_workers=2, scaling="none", **EXACT) as cluster:
         copies(loop, cluster)
