@@ -21,24 +21,24 @@ from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.building import copy_model
 from gradwire.core.job.definition import Job
 from gradwire.core.job.loss import as_job_loss
-from gradwire.core.job.optimizer_recipe import OptimizerRecipe
 from gradwire.core.job.source import JobSource
 from gradwire.core.model.modes import modes_kept
+from gradwire.core.optimizers.recipe import OptimizerRecipe
 from gradwire.core.settings import values
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.config import gather_settings
 from gradwire.core.settings.declared import Settings
+from gradwire.launch.processes.threads import cpu_threads
 from gradwire.launch.startup import started_server
-from gradwire.launch.threads import cpu_threads
 from gradwire.protocol.messages import Lease
 from gradwire.protocol.tokens import Token
-from gradwire.server.callbacks import Callback
-from gradwire.server.preparation import check_settings, with_remembered
+from gradwire.server.run.choices import check_settings, with_remembered
 from gradwire.server.server import Server
+from gradwire.server.stats.callbacks import Callback
 from gradwire.server.storage.keys import users_token
 from gradwire.server.storage.run_folder import RunFolder
+from gradwire.worker.job.loop import Worker
 from gradwire.worker.meter import Meter
-from gradwire.worker.worker import Worker
 
 log = logging.getLogger("gradwire")
 
@@ -255,7 +255,7 @@ class _ReportingWorker(Worker):
 
     def _report(self, lease: Lease, loss: float) -> None:
         self._report_traffic()
-        self._unreported = self._session.meter if self._session else None
+        self._unreported = self.client.session.meter if self.client.session else None
         if self._on_loss:
             self._on_loss(loss, f"{lease.epoch}_batch{lease.index}")
 

@@ -16,7 +16,7 @@ from torch import nn
 from gradwire._checkpoints import own_checkpoint
 from gradwire._join import checked_size, chosen_settings, given_index, joined
 from gradwire.core.errors import UsageError
-from gradwire.worker.loop.loop import Loop
+from gradwire.worker.script.loop import Loop
 
 
 class FrameworkCallback:

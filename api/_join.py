@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from gradwire.core.errors import UsageError
-from gradwire.core.job.building import check_holdings, unnested
-from gradwire.core.job.rates import is_adaptive, is_optimizer
+from gradwire.core.optimizers.building import check_holdings, unnested
+from gradwire.core.optimizers.rates import is_optimizer
 from gradwire.core.settings.config import gather_settings
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.scripts import INDEX_VARIABLE, KEYWORDS, script_settings, supervised_script
-from gradwire.worker.loop.client import LoopClient
-from gradwire.worker.loop.loop import Loop
-from gradwire.worker.loop.optimizers import Optimizers
+from gradwire.worker.script.loop import Loop
 
 
 class Run:
@@ -120,11 +118,9 @@ def joined(
         raise UsageError(
             "join() cannot share a model that torch.distributed also syncs: run one plain loop for each GPU"
         )
-    settings, known = Settings(**chosen), Optimizers(optimizers)
-    client = LoopClient(whole, known, is_adaptive(optimizers), settings, given_index() if index is None else index)
-    client.progress.length = length
-    loop = Loop(client, whole, known, batch_size, is_driven)
-    with supervised_script(settings), loop.running(optimizers):
+    settings, index = Settings(**chosen), given_index() if index is None else index
+    loop = Loop(whole, optimizers, settings, index, batch_size, length, is_driven)
+    with supervised_script(settings), loop.running():
         yield Run(loop)
 
 

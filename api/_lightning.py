@@ -12,8 +12,8 @@ from torch import Tensor
 from gradwire._checkpoints import namesake_of, own_folder
 from gradwire._framework import FrameworkCallback
 from gradwire.core.errors import UsageError
-from gradwire.worker.loop.hooks import replaced
-from gradwire.worker.loop.order import own_order
+from gradwire.worker.script.order import own_order
+from gradwire.worker.script.watching.hooks import replaced
 
 
 class LightningCallback(FrameworkCallback):

@@ -14,8 +14,8 @@ from torch import Tensor
 from gradwire._checkpoints import namesake_of, own_folder
 from gradwire._framework import FrameworkCallback
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.worker.loop.hooks import replaced
-from gradwire.worker.loop.order import own_order
+from gradwire.worker.script.order import own_order
+from gradwire.worker.script.watching.hooks import replaced
 
 # Trainer has no hook for errors, so they are seen leaving these methods. Not every release has them all.
 _WATCHED = (

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.cli.main import main
-from gradwire.server.model.arithmetic import Arithmetic
-from gradwire.server.model.guard import Guard
+from gradwire.server.guard.guard import Guard
+from gradwire.server.job.recomputing import Recomputer
 from gradwire.server.model.requests import AddPush, PushAdded
-from gradwire.server.recomputing import Recomputer
+from gradwire.server.run.arithmetic import Arithmetic
 
 PUSHES_A_TURN = 12
 

@@ -37,7 +37,7 @@ class Client:
         self._stream = Stream(2**40, time.monotonic())
         self._incarnation = ""
         self._orders: messages.Orders | None = None
-        self._term: int | None = None
+        self._generation: int | None = None
         self._leases: deque[messages.Lease] = deque()
         self._step_ends: float | None = None
         self._unpushed: list[int] = []
@@ -61,13 +61,13 @@ class Client:
         self._flush()
 
     def tick(self, now: float) -> None:
-        if self._orders is None or self._term is None or self.has_ended:
+        if self._orders is None or self._generation is None or self.has_ended:
             return
         if self._step_ends is not None and now >= self._step_ends:
-            self._finish_step(self._term)
+            self._finish_step(self._generation)
         in_flight = bool(self._in_flight)
         if self._unpushed and (self._must_flush or (len(self._unpushed) >= self._orders.steps and not in_flight)):
-            self._push(self._term)
+            self._push(self._generation)
         if self._step_ends is None and self._leases and not (in_flight and len(self._unpushed) >= self._orders.ahead):
             self._step_ends = now + self._step_seconds
         if now - self._reported_at >= self._report_seconds:
@@ -84,24 +84,24 @@ class Client:
             case messages.Contents():
                 self._send(messages.Want(message.version, []))
             case messages.Pull():
-                self.version, self._term = message.version, None
+                self.version, self._generation = message.version, None
                 self._send(messages.Arrived(message.version, True))
             case messages.Update():
                 self.version = message.version
                 self._in_flight.discard(message.included)
                 self._send(messages.Arrived(message.version, False))
             case messages.Restart():
-                self.restarts += bool(self._push_id) and self._term is not None
-                self._term, self._in_flight, self._step_ends, self._unpushed = message.term, set(), None, []
+                self.restarts += bool(self._push_id) and self._generation is not None
+                self._generation, self._in_flight, self._step_ends, self._unpushed = message.generation, set(), None, []
                 self._leases.clear()
-                self._send(messages.Ready(message.term))
+                self._send(messages.Ready(message.generation))
             case messages.Orders():
                 self._orders = message
-            case messages.Lease() if message.term == self._term:
+            case messages.Lease() if message.generation == self._generation:
                 self._leases.append(message)
             case messages.Flush(is_final=True):
-                self._send(messages.Flushed(self._term or 0))
-                self._term = None
+                self._send(messages.Flushed(self._generation or 0))
+                self._generation = None
             case messages.Flush():
                 self._must_flush = True
             case messages.RunFigures():
@@ -112,18 +112,20 @@ class Client:
             case messages.Refusal():
                 raise RuntimeError(f"the server refused {self._name}: {message.reason}")
 
-    def _finish_step(self, term: int) -> None:
+    def _finish_step(self, generation: int) -> None:
         lease, self._step_ends = self._leases.popleft(), None
         self._unpushed.append(lease.number)
         self._unreported += 1
-        self._send(messages.Computed(term, lease.number, 1.0, lease.samples, self._step_seconds, {"accuracy": 0.5}))
+        self._send(
+            messages.Computed(generation, lease.number, 1.0, lease.samples, self._step_seconds, {"accuracy": 0.5})
+        )
 
-    def _push(self, term: int) -> None:
+    def _push(self, generation: int) -> None:
         batches, weight, self._unpushed, self._must_flush = self._unpushed, len(self._unpushed), [], False
         for fragment, payload in enumerate(next(self._model.payloads)):
             self._push_id += 1
             self._in_flight.add(self._push_id)
-            head = (self._incarnation, term, self._push_id, self.version, [] if fragment else batches)
+            head = (self._incarnation, generation, self._push_id, self.version, [] if fragment else batches)
             self._send(messages.Push(*head, weight, [], len(payload), [], fragment), payload)
 
     def _report(self, now: float) -> None:

@@ -19,8 +19,8 @@ from torch.utils.data import TensorDataset
 
 import gradwire
 from gradwire.core.model.fragments import fragment_count
-from gradwire.server.model.checking import Checker
 from gradwire.server.model.global_model import GlobalModel
+from gradwire.server.run import arithmetic
 
 TENSORS = 40
 CONTEXT = 64
@@ -83,7 +83,7 @@ def peak_bytes() -> int | None:
 def main() -> None:
     out, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
     readings = Readings(fragment_count(settings["weights"]))
-    readings.time_calls(Checker, "open", "payload_seconds")
+    readings.time_calls(arithmetic, "decode_push", "payload_seconds")
     readings.time_calls(GlobalModel, "gather", "payload_seconds", readings.count_push)
     readings.time_calls(GlobalModel, "step", "closing_seconds", readings.end_round)
     job, serve = make_job(settings.pop("weights")), gradwire.serve

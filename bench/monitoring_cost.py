@@ -34,10 +34,10 @@ from gradwire.monitor import (
 from gradwire.monitor.dashboard import dashboard
 from gradwire.monitor.web import WebView
 from gradwire.protocol.messages import Report
-from gradwire.server.preparation import Preparation
+from gradwire.server.run.setup import RunSetup
 from gradwire.server.server import Server
 from gradwire.server.storage.run_folder import RunFolder
-from gradwire.worker.inspector import Inspector
+from gradwire.worker.job.inspector import Inspector
 from output import markdown, parser_for, save
 
 SLICE_SECONDS = 2.0
@@ -86,7 +86,7 @@ def count_batches(job: str, workers: int, seconds: float, with_web: bool, out: s
     source, batches, done = open_job(job), collections.Counter[int](), threading.Event()
     folder = RunFolder(out, source.name, resume=False)
     chosen = PLAN | {"min_workers": workers, "max_time": seconds, "device": "cpu"}
-    server = Server(Preparation(source, chosen, folder), Address("127.0.0.1", 0))
+    server = Server(RunSetup(source, chosen, folder), Address("127.0.0.1", 0))
     record, take_snapshot = server._record, server._take_snapshot
 
     def count_and_record(event: events.Event) -> None:

@@ -14,14 +14,14 @@ from gradwire.core.job.datasets import Data
 from gradwire.core.job.loss import prepare, score
 from gradwire.core.job.schedule import rate_factor
 from gradwire.core.job.source import built_in_path, open_job
-from gradwire.core.job.stepper import fuse
-from gradwire.core.model.devices import pick_device
 from gradwire.core.model.layout import Layout
-from gradwire.server.data.feeder import Feeder
+from gradwire.core.optimizers.stepper import fuse
+from gradwire.core.tensors.devices import pick_device
+from gradwire.server.data.feeder import DataShape, Feeder
+from gradwire.server.job.model_copy import ModelCopy
+from gradwire.server.job.validation import Validator
 from gradwire.server.model.global_model import ModelValues
-from gradwire.server.model_copy import ModelCopy
-from gradwire.server.validation import Validator
-from gradwire.worker.engine import keep_freed_memory
+from gradwire.worker.job.engine import keep_freed_memory
 
 GPT_JOB = str(built_in_path("bench/gpt"))
 _CODE = {"task": "code", "batch_size": "16", "context": "256", "vocabulary": "256"}
@@ -68,22 +68,22 @@ class Recipe:
         keep_freed_memory()  # likewise
         self._base_rates = [rate * group["lr"] for group in self.optimizer.param_groups]
         self._data, self._seed, self._ranks = Data(job, "train", seed), seed, ranks
-        self._tickets, feeder, is_last = [], Feeder(job, self._data, seed, epochs), False
+        self._refs, feeder, is_last = [], Feeder(DataShape.of(job, self._data), seed, epochs), False
         while not is_last:
-            tickets, is_last = feeder.take()
-            self._tickets += tickets
-        self.steps = len(self._tickets) // ranks
+            refs, is_last = feeder.take()
+            self._refs += refs
+        self.steps = len(self._refs) // ranks
 
     def losses(self, model: torch.nn.Module, step: int, ranks: list[int]) -> Iterator[torch.Tensor]:
         factor = rate_factor(self.job.schedule, self.job.warmup, step / self.steps, (step + 1) / self.steps)
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * factor
-        tickets = [self._tickets[step * self._ranks + rank] for rank in ranks]
+        refs = [self._refs[step * self._ranks + rank] for rank in ranks]
         has_batch_norm = any(isinstance(part, torch.nn.modules.batchnorm._BatchNorm) for part in self.model.modules())
-        for group in [[ticket] for ticket in tickets] if has_batch_norm else [tickets]:
-            indices = [index for ticket in group for index in ticket.indices.tolist()]
+        for group in [[ref] for ref in refs] if has_batch_norm else [refs]:
+            indices = [index for ref in group for index in ref.indices.tolist()]
             batch = prepare(self.job, self._data.batch(indices, None), self.device, training=True)
-            yield score(self.job, model, batch, len(indices)).loss * (len(group) / len(tickets))
+            yield score(self.job, model, batch, len(indices)).loss * (len(group) / len(refs))
 
     def step(self) -> None:
         if self.job.clip:

@@ -20,6 +20,6 @@ def register(commands: Any) -> None:
 
 
 def _control(arguments: argparse.Namespace) -> None:
-    from gradwire.launch.tools.steering import steer
+    from gradwire.launch.tools.control import steer
 
     print(steer(arguments.folder.expanduser(), arguments.verb, arguments.name))

@@ -20,7 +20,8 @@ def build_parser() -> argparse.ArgumentParser:
     import argparse
     import importlib.metadata
 
-    from gradwire.cli import bench, check, control, demo, estimate, report, status, training, wizard
+    from gradwire.cli import bench, check, control, demo, estimate, report, status, training
+    from gradwire.cli.wizard import command as wizard
 
     description = "Train one PyTorch model on the machines you have, over the network you have."
     parser = argparse.ArgumentParser(prog="gradwire", description=description, allow_abbrev=False)

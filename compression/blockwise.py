@@ -12,7 +12,7 @@ from torch import Tensor
 from gradwire.compression.codec import Buffer, Bytes, Codec, NonFiniteError, Reader, Shapes, byte_view, total_size
 from gradwire.compression.delta import DenseDelta, chunk_size
 from gradwire.core.errors import PeerError
-from gradwire.core.model.transfer import to_device, to_host
+from gradwire.core.tensors.transfer import to_device, to_host
 
 _KEPT_WEIGHTS = 1 << 20  # up to which expanding once is quicker than on each use
 SMALLEST_NORMAL = 2.0**-126  # the least divisor: some devices take anything smaller for zero

@@ -14,8 +14,8 @@ from torch import Tensor
 from gradwire.compression.delta import DEVICE_CHUNK, Delta
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.model.fragments import Shapes as Shapes
-from gradwire.core.model.tensors import Buffer as Buffer
-from gradwire.core.model.transfer import to_host
+from gradwire.core.tensors.raw import Buffer as Buffer
+from gradwire.core.tensors.transfer import to_host
 
 Bytes = NDArray[np.uint8]
 Scalar = TypeVar("Scalar", bound=np.generic)

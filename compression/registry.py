@@ -6,15 +6,15 @@ from functools import lru_cache
 import torch
 
 from gradwire.compression.codec import HEADER, Buffer, Codec, Reader, Shapes, total_size
+from gradwire.compression.codecs.exact import Exact
+from gradwire.compression.codecs.half import Bf16, Fp16
+from gradwire.compression.codecs.integer import Int4, Int8
+from gradwire.compression.codecs.lowrank import LowRank
+from gradwire.compression.codecs.sign import Sign
+from gradwire.compression.codecs.topk import TopK
 from gradwire.compression.delta import Delta
-from gradwire.compression.exact import Exact
-from gradwire.compression.half import Bf16, Fp16
-from gradwire.compression.integer import Int4, Int8
-from gradwire.compression.lowrank import LowRank
-from gradwire.compression.sign import Sign
-from gradwire.compression.topk import TopK
 from gradwire.core.errors import PeerError, UsageError
-from gradwire.core.model.transfer import CPU
+from gradwire.core.tensors.transfer import CPU
 
 CODECS: tuple[type[Codec], ...] = (Exact, Fp16, Bf16, Int8, Int4, Sign, TopK, LowRank)
 _BY_NAME = {codec.name: codec for codec in CODECS}

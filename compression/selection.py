@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradwire.compression import delta
 from gradwire.compression.delta import DEVICE_CHUNK
-from gradwire.core.model.transfer import current_stream, to_device, to_host
+from gradwire.core.tensors.transfer import current_stream, to_device, to_host
 
 MAGNITUDE_BITS = 0x7FFFFFFF
 INFINITY_BITS = 0x7F800000

@@ -13,7 +13,7 @@ from gradwire.core.job.lookout import ending_if_not_sent
 from gradwire.core.job.source import JobSource, open_job
 from gradwire.core.settings.config import gather_settings
 from gradwire.launch import serving, working
-from gradwire.launch.fetched_job import work_on_fetched_job
+from gradwire.launch.friends.fetched_job import work_on_fetched_job
 from gradwire.launch.placement import scheduler
 from gradwire.launch.processes.interrupts import is_child
 from gradwire.launch.processes.supervisor import supervise
@@ -61,6 +61,6 @@ def _work(source: JobSource, chosen: Mapping[str, Any]) -> None:
 
 
 def _is_supervised(source: JobSource, chosen: Mapping[str, Any]) -> bool:
-    if chosen.get("restarts") and source.path is None and not source.is_for_scripts:
+    if chosen.get("restarts") and source.path is None and source.has_job:
         raise UsageError("restarts start new processes, so they take a job file or a built-in name, not a Job")
     return bool(chosen.get("restarts")) and not is_child()

@@ -12,12 +12,12 @@ import torch
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job.source import JobSource
-from gradwire.core.model.devices import usable_cores
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import DECLARED, WORKER, Settings
 from gradwire.core.settings.values import link_figures
-from gradwire.launch.commands import from_this_machine
+from gradwire.core.tensors.devices import usable_cores
 from gradwire.launch.crew import Crew
+from gradwire.launch.friends.commands import from_this_machine
 from gradwire.launch.processes.children import start_child
 from gradwire.launch.processes.pool import Pool
 from gradwire.launch.ray.shipping import runtime_environment, shipped_argument, withheld_from_ray

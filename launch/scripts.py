@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gradwire.core.settings.declared import Settings
-from gradwire.launch.awake import staying_awake
+from gradwire.launch.processes.awake import staying_awake
 from gradwire.launch.processes.children import Child
 from gradwire.monitor.terminal import Terminal
 

@@ -18,15 +18,15 @@ from gradwire.core.records import Snapshot
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.blocks import block_folder, is_called, unfinished_block
-from gradwire.launch.commands import invite_command, resume_command, ways_to_join
 from gradwire.launch.crew import Crew
+from gradwire.launch.friends.commands import invite_command, resume_command, ways_to_join
 from gradwire.launch.placement import default_address, placed_workers
 from gradwire.launch.processes.interrupts import stop_with_parent, stopping_on_signal
 from gradwire.launch.startup import started_server
 from gradwire.monitor.terminal import Terminal
-from gradwire.server.callbacks import Callback
-from gradwire.server.preparation import check_settings, with_remembered
+from gradwire.server.run.choices import check_settings, with_remembered
 from gradwire.server.server import Server
+from gradwire.server.stats.callbacks import Callback
 from gradwire.server.storage.keys import token_path
 from gradwire.server.storage.run_folder import RunFolder, read_summary
 
@@ -108,7 +108,7 @@ class _Runs:
             with self._terminal.following(lambda: server.snapshot, settings.plain):
                 summary = server.run(callbacks)
             first_run.close()
-            while self._source.is_for_scripts and is_called(server.address, self._awaiting_a_block()):
+            while not self._source.has_job and is_called(server.address, self._awaiting_a_block()):
                 self._serve_block(folder.path, server.address)
             return summary
 

@@ -13,16 +13,16 @@ from gradwire.core.job.source import BUILT_IN, JobSource
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
-from gradwire.launch.awake import staying_awake
-from gradwire.launch.commands import reachable
-from gradwire.launch.consent import agreed
-from gradwire.launch.threads import cpu_threads
+from gradwire.launch.friends.commands import reachable
+from gradwire.launch.friends.consent import agreed
+from gradwire.launch.processes.awake import staying_awake
+from gradwire.launch.processes.threads import cpu_threads
 from gradwire.monitor import exports
 from gradwire.monitor.terminal import announce
 from gradwire.monitor.web import WebView
-from gradwire.server.callbacks import Callback
-from gradwire.server.preparation import Preparation
+from gradwire.server.run.setup import RunSetup
 from gradwire.server.server import Server
+from gradwire.server.stats.callbacks import Callback
 from gradwire.server.storage.keys import keys_for_run
 from gradwire.server.storage.run_folder import RunFolder
 
@@ -47,11 +47,12 @@ def started_server(
         web = stack.enter_context(contextlib.closing(WebView(Address.parse(settings.web)))) if settings.web else None
         stack.enter_context(cpu_threads(settings.threads))
         stack.enter_context(staying_awake())
-        prepared = Preparation(source, chosen, folder, endless)
-        if prepared.bundle and is_open_to_others and source.argument not in BUILT_IN:
+        setup = RunSetup(source, chosen, folder, endless)
+        if setup.bundle and is_open_to_others and source.argument not in BUILT_IN:
             keys = keys_for_run(settings, address, folder.path)
-            prepared.bundle = agreed(prepared.bundle) if keys and not keys.is_own else prepared.bundle
-        server = stack.enter_context(contextlib.closing(Server(prepared, address)))
+            if setup.job and keys and not keys.is_own:
+                setup.job.review_bundle(agreed)
+        server = stack.enter_context(contextlib.closing(Server(setup, address)))
         if web:
             web.show(folder.path.resolve().name, lambda: server.snapshot, _page_token(server) if web.is_private else "")
             say(f"The report is at http://{reachable(web.address)}{web.path}")

@@ -14,14 +14,14 @@ import torch
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.source import JobSource
-from gradwire.core.model.devices import pick_device
 from gradwire.core.settings.declared import Settings
+from gradwire.core.tensors.devices import pick_device
 from gradwire.launch import working
 from gradwire.launch.processes import interrupts
 from gradwire.launch.processes.children import TORCHRUN_VARIABLE
-from gradwire.launch.threads import cpu_threads
-from gradwire.worker.multi_rank.group import GroupEngine, dismiss_followers, follow
-from gradwire.worker.multi_rank.ranks import LEADER, RankLost, Ranks
+from gradwire.launch.processes.threads import cpu_threads
+from gradwire.worker.job.group import GroupEngine, dismiss_followers, follow
+from gradwire.worker.job.ranks import LEADER, RankLost, Ranks
 
 
 def is_one_of_several_ranks() -> bool:

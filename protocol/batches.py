@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradwire.core.errors import PeerError, UsageError
-from gradwire.core.model.tensors import DTYPES, Buffer, dtype_name, from_raw_bytes, raw_bytes
-from gradwire.core.model.tree import Node, arrays_in, flatten, unflatten
+from gradwire.core.tensors.raw import DTYPES, Buffer, dtype_name, from_raw_bytes, raw_bytes
+from gradwire.core.tensors.tree import Node, arrays_in, flatten, unflatten
 from gradwire.core.text import format_bytes
 from gradwire.protocol.limits import MAX_BATCH_BYTES, MAX_SKELETON_BYTES
 

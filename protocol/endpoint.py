@@ -13,8 +13,8 @@ from typing import Any
 
 from gradwire.core import clock
 from gradwire.core.errors import PeerError
-from gradwire.core.model.tensors import Buffer
 from gradwire.core.settings.address import Address
+from gradwire.core.tensors.raw import Buffer
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.protocol.arrivals import filler

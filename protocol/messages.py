@@ -21,22 +21,24 @@ from msgspec import Meta
 from gradwire.core.errors import PeerError
 from gradwire.core.job.datasets import Fingerprint
 from gradwire.core.model.layout import Entry
-from gradwire.core.model.tensors import Buffer
 from gradwire.core.plan import Plan, Scale
 from gradwire.core.records import MAX_METRICS, Amount, Figures, Memory
+from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol import limits
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Finite = Annotated[float, Meta(ge=-1e300, le=1e300)]
+LARGEST = 1e300  # of a figure
+Finite = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_LENGTH)]
 
 MAX_NORMS = 1024  # in one report
 MAX_BURSTS = 16
+EVERY_EPOCH = 2**62
 SKETCH_WIDTH = 256
 NEW_LAYOUT = "weights that were frozen are now trained, so every worker joins anew"
 
-Knobs = dict[str, bool | int | float | str]  # see core/model/extra_state.py
+Attributes = dict[str, bool | int | float | str]  # see core/model/extra_state.py
 Burst = tuple[Count, Amount]  # bytes that arrived in one stretch, and the seconds that they took
 
 
@@ -56,18 +58,21 @@ class Knock(Message, frozen=True):
     """Asks what to build."""
 
 
-class Offer(Message, frozen=True):
-    run_id: Name
-    job_name: Text
-    job_digest: Text
+class JobOffer(msgspec.Struct, array_like=True, frozen=True):
+    name: Text
+    digest: Text
     args: dict[str, str]
     seed: Annotated[int, Meta(ge=0, lt=2**32)]
-    layout: list[Entry]
     data: Fingerprint
-    promoted: list[str] = []  # built frozen, and trained by now
-    is_for_scripts: bool = False
-    sets_length: bool = False  # in epochs or batches, so a script's one pass over shared data lasts the whole run
     modules: dict[str, str] = {}  # a digest of each of the user's own
+
+
+class Offer(Message, frozen=True):
+    run_id: Name
+    layout: list[Entry]  # empty while the server waits for a worker to bring the model
+    job: JobOffer | None = None  # with none, the workers bring their own loop and data
+    promoted: list[str] = []  # built frozen, and trained by now
+    sets_length: bool = False  # in epochs or batches, so a script's one pass over shared data lasts the whole run
     earlier_blocks: Count = 0  # of a launched script, each of which was a run of its own
 
 
@@ -104,7 +109,7 @@ class FirstModel(Message, frozen=True):
     is_adaptive: bool
 
 
-class ScriptState(msgspec.Struct, array_like=True, frozen=True):
+class LoopState(msgspec.Struct, array_like=True, frozen=True):
     index: Count | None = None  # that it had, or was launched with
     steps: Count = 0  # on data of its own
     unsettled: Count = 0  # of those; no update had included them when its last connection broke
@@ -155,7 +160,7 @@ class Join(Message, frozen=True):
     codec: Name | None = None  # for its pushes, whatever the plan says
     host: Text = ""
     cpu_threads: Count = 0  # none, if it computes on an accelerator
-    script: ScriptState | None = None
+    loop: LoopState = LoopState()
 
 
 class Welcome(Message, frozen=True):
@@ -232,10 +237,10 @@ class Orders(Message, frozen=True):
     plan: Plan
     steps: Count  # batches between two pushes of a fragment
     ahead: Count  # while its last push is in flight, compute no more than so many
-    until: Count | None = None  # in lockstep: the batches below this number belong to the open round
+    round_end: Count | None = None  # in lockstep: the batches below this number belong to the open round
     scale: Scale | None = None  # of local steps
     is_paused: bool = False  # also before the start
-    epochs_done: Count = 0  # these three are for scripts
+    epochs_done: Count = 0  # for a loop that waits for the end of its epoch
     push_at: Count | None = None  # on private data: push all fragments at this step, in place of every `steps`
     settled_edit: Count = 0  # the updates before this hold the outcome of its edits, up to this id
 
@@ -274,7 +279,7 @@ class Extra(Message, frozen=True):
     """The body, if any, is the modules' extra state, as a batch is encoded."""
 
     lane = Lane.MODEL
-    knobs: Knobs = {}
+    attributes: Attributes = {}
 
 
 class Changed(Message, frozen=True):
@@ -285,15 +290,15 @@ class Changed(Message, frozen=True):
 
 
 class Restart(Message, frozen=True):
-    """Drop leases and pending work, and go back to the view. Work of an earlier term no longer counts."""
+    """Drop leases and pending work, and go back to the view. Work of an earlier generation no longer counts."""
 
     lane = Lane.MODEL
-    term: Count
+    generation: Count
 
 
 class Ready(Message, frozen=True):
     lane = Lane.MODEL
-    term: Count
+    generation: Count
 
 
 class Diverged(Message, frozen=True):
@@ -304,7 +309,7 @@ class Lease(Message, frozen=True):
     """The body is the packed batch. It is empty if the worker holds these samples."""
 
     lane = Lane.DATA
-    term: Count
+    generation: Count
     number: Count
     epoch: Count
     index: Count
@@ -320,7 +325,7 @@ MARKED_STEPS = range(3, 6)  # a loop reseeds after its first step, and may have 
 
 
 class Computed(Message, frozen=True):
-    term: Count
+    generation: Count
     number: Count  # of the lease, or else of the script's own step
     loss: Finite
     weight: Amount
@@ -330,12 +335,12 @@ class Computed(Message, frozen=True):
     batch_bytes: Count = 0  # as they came with the lease
     own_samples: Annotated[int, Meta(ge=0, le=2**32)] = 0  # of a script's step on data of its own, which has no lease
     mark: Finite = 0.0  # of such a step's gradient, early on; loops on the same data have the same
-    version: Count = 0  # of the view on which a script took the step
+    version: Count = 0  # of the view on which it took the step
     length: Count = 0  # of that loop, or of its epoch, if it is known
 
 
 class Failed(Message, frozen=True):
-    term: Count
+    generation: Count
     number: Count
     reason: Text
     spoiled: bool = False  # the worker's pending work is lost too
@@ -379,7 +384,7 @@ class Push(Message, frozen=True):
 
     lane = Lane.MODEL
     incarnation: Name
-    term: Count
+    generation: Count
     id: Count
     base: Count
     batches: list[Count]  # those that no earlier push has named
@@ -408,7 +413,7 @@ class Flushed(Message, frozen=True):
     """Follows the final pushes. The body, if any, is what fp32 could not hold of each fp64 tensor."""
 
     lane = Lane.MODEL
-    term: Count
+    generation: Count
 
 
 class End(Message, frozen=True):
@@ -430,6 +435,19 @@ _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flus
 FromWorker = _Joining | _FromScript | _Working
 _Admitting = Offer | Code | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
 FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra
+
+
+def needs_own_loop(message: Message, body: memoryview) -> bool:
+    """Whether it tells of private data, an edit or an end of its own, none of which the built-in loop has."""
+    match message:
+        case Push():
+            return bool(message.own_batches or message.own_samples)
+        case Computed():
+            return bool(message.own_samples)
+        case Flushed():
+            return bool(len(body))
+    return isinstance(message, WantBatches | Edit | Finished)
+
 
 _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()

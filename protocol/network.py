@@ -6,9 +6,9 @@ import socket
 from contextvars import ContextVar
 
 from gradwire.core.settings.address import Address
-from gradwire.protocol.dialer import Dialer
 from gradwire.protocol.endpoint import ServerEnd, WorkerEnd
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.sockets.dialer import Dialer
+from gradwire.protocol.sockets.listener import Listener
 from gradwire.protocol.tokens import ServerKeys, Token
 
 

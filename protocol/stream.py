@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from gradwire.core.errors import PeerError
-from gradwire.core.model.tensors import Buffer
+from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol.arrivals import Arrivals
 from gradwire.protocol.limits import PIECE_BYTES, PROTOCOL_VERSION, WINDOW_BYTES
 from gradwire.protocol.messages import Lane

@@ -1,4 +1,4 @@
-"""The server: it joins the coordinator to the link, the loaders, the clock and the disk."""
+"""The serving thread. It joins the coordinator to the link, the clock and the disk."""
 
 from __future__ import annotations
 
@@ -17,35 +17,33 @@ import psutil
 import torch
 
 from gradwire.core import clock, events
-from gradwire.core.errors import GradwireError, PeerError
-from gradwire.core.files import remove, write_json
+from gradwire.core.errors import GradwireError
+from gradwire.core.files import write_json
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.records import EventDict, Memory, Snapshot
 from gradwire.core.settings.address import Address
 from gradwire.protocol import limits, messages, network
 from gradwire.protocol.endpoint import Closed, Opened, Received
-from gradwire.server.background import Continuation
-from gradwire.server.callbacks import Callback, Callbacks
-from gradwire.server.control.actions import Deliver, Drop, Send
-from gradwire.server.control.bookmarks import moved_to
 from gradwire.server.control.coordinator import TICK_SECONDS, Coordinator
-from gradwire.server.control.phase import NEW_LAYOUT, Phase
-from gradwire.server.data.loading import Delivery, Loader, Unreadable
-from gradwire.server.farewell import say_farewell
-from gradwire.server.lobby import Lobby
+from gradwire.server.control.state.actions import Deliver, Drop, Send
+from gradwire.server.control.state.phase import Phase
+from gradwire.server.job.loading import Delivery, Loader, Unreadable
 from gradwire.server.model.requests import Answer, RoundClosed
-from gradwire.server.owner import Owner
-from gradwire.server.peers import Peers
-from gradwire.server.preparation import Preparation
-from gradwire.server.stage import Stage
+from gradwire.server.network.ending import announce_end
+from gradwire.server.network.first_model import FirstModelUpload
+from gradwire.server.network.owner import Owner
+from gradwire.server.network.peers import Peers
+from gradwire.server.run.runtime import Runtime
+from gradwire.server.run.setup import RunSetup
+from gradwire.server.run.upkeep import Continuation
 from gradwire.server.stats.aggregator import Stats
+from gradwire.server.stats.callbacks import Callback, Callbacks
 from gradwire.server.storage import keys
 from gradwire.server.storage.metrics_file import MetricsFile
 from gradwire.server.storage.summary import make_summary
 
 log = logging.getLogger(__name__)
 
-_DEADLINE_MARGIN_SECONDS = 3.0
 _EVENTS_PER_TURN = 512
 
 
@@ -57,67 +55,67 @@ class _StopRequest:
 class Server:
     """Making one binds the port and claims the run folder; `run` or `close` gives both back."""
 
-    def __init__(self, prepared: Preparation, address: Address) -> None:
-        self._prepared, self._settings = prepared, prepared.settings
-        settings = prepared.settings
-        self._stats = Stats(prepared.source.name, settings.window, patience=settings.early_stop, best=settings.best)
-        self._stage: Stage | None = None
-        self.has_started = False
+    _runtime: Runtime  # once the run has a model
+
+    def __init__(self, setup: RunSetup, address: Address) -> None:
+        self._setup, self._settings = setup, setup.settings
+        self._stats = Stats(
+            setup.name, setup.settings.window, patience=setup.settings.early_stop, best=setup.settings.best
+        )
+        self.is_serving, self.has_started, self.was_stopped = True, False, False
         self.stayed_to_the_end: set[str] = set()  # workers, by name
         self._stop_reason: str | None = None
-        self._process = psutil.Process()
-        self._saving_seconds = 0.0
+        self._process, self._saving_seconds = psutil.Process(), 0.0
         self._untold: list[EventDict] = []
-        self.is_serving, self.was_stopped = True, False
-        self._most_workers: Callable[[], int] | None = None
-        self.keys = keys.keys_for_run(self._settings, address, prepared.folder.path)
-        with contextlib.ExitStack() as stack:
+        self._most_workers: Callable[[], float] = lambda: math.inf
+        self._loader: Loader | None = None
+        self.keys = keys.keys_for_run(self._settings, address, setup.folder.path)
+        with contextlib.ExitStack() as self._resources:
             self._link = network.current.get().listen(address, self._settings.timeout, self.keys)
-            stack.callback(self._link.close)
-            self._resources = stack
-            if prepared.has_model:
-                self._open_first_stage()
-            self._claim_folder()
-            self._owner = Owner(prepared, self._link, self.keys, self.stop)
-            self._resources = stack.pop_all()
+            self._resources.callback(self._link.close)
+            if setup.has_model:
+                self._open_first_runtime()
+            setup.folder.create()
+            if self.keys:
+                keys.store_with_run(self.keys, setup.folder.path)
+            if setup.has_model:
+                setup.begin_attempt()
+            self._owner = Owner(setup, self._link, self.keys, self.stop)
+            self._resources = self._resources.pop_all()
         self.address = self._link.address
-        self.bundle = prepared.bundle if self.keys else None  # never in the clear
-        self._peers = Peers(prepared, self._link, self._owner, self.bundle, self._record)
+        self.bundle = setup.bundle if self.keys else None  # never in the clear
+        self._peers = Peers(setup, self._link, self._owner, self.bundle, self._record)
         self.snapshot = self._take_snapshot("starting")
 
     @property
     def model_path(self) -> Path | None:
         """Where the last weights are, once they are saved."""
-        return self._prepared.safekeeping.model_path
+        return self._setup.store.model_path
 
     @property
     def identity(self) -> tuple[str, dict[str, Any]]:
         """The run's id, and the settings that it remembers."""
-        return self._prepared.run_id, self._prepared.remembered
-
-    @property
-    def _coordinator(self) -> Coordinator:
-        return self._present.coordinator
-
-    @property
-    def _present(self) -> Stage:
-        assert self._stage
-        return self._stage
+        return self._setup.run_id, self._setup.remembered
 
     @property
     def has_model(self) -> bool:
-        return self._prepared.has_model
+        return self._setup.has_model
+
+    @property
+    def _coordinator(self) -> Coordinator:
+        return self._runtime.coordinator
 
     def follow_blocks(self, earlier_blocks: int, most_workers: Callable[[], int] | None) -> None:
         """It serves a later block of launched scripts, and waits for no more of them than there are."""
-        self._prepared.earlier_blocks, self._most_workers = earlier_blocks, most_workers
+        self._setup.follow_blocks(earlier_blocks)
+        self._most_workers = most_workers or self._most_workers
 
     def stop(self) -> None:
         """Finish with a checkpoint and the summary. Safe from any thread and from a signal handler."""
         self.was_stopped = True
         self._link.post(_StopRequest())
         if not self.is_serving:
-            self._prepared.safekeeping.gives_up.set()
+            self._setup.store.gives_up.set()
 
     def skip_flush(self) -> bool:
         """Stop without the workers' remainders. False if it is past that. Safe wherever `stop` is."""
@@ -133,130 +131,85 @@ class Server:
     def run(self, callbacks: Sequence[Callback] = (), is_awaited: Callable[[], bool] = lambda: True) -> dict[str, Any]:
         """The summary. A failed run writes its summary too, and then raises.
 
-        A server with no job gives up once nobody is connected and no script `is_awaited`.
+        A server with no model gives up once nobody is connected and no worker `is_awaited`.
         """
-        prepared = self._prepared
+        setup = self._setup
         with contextlib.closing(self):
             self._link.start()
-            if not prepared.has_model and not self._wait_for_model(is_awaited):
+            if not setup.has_model and not self._wait_for_model(is_awaited):
                 self.is_serving = False
-                return {"status": "stopped", "folder": str(prepared.folder.path)}
-            with contextlib.closing(MetricsFile(prepared.folder.path / "metrics.jsonl")) as metrics:
-                return self._run(Callbacks([metrics, *prepared.job.callbacks, *callbacks]))
-
-    def _run(self, everyone: Callbacks) -> dict[str, Any]:
-        prepared = self._prepared
-        with contextlib.closing(everyone):
-            failure = _attempt(self._serve, everyone)
-            self.is_serving = False
-            _attempt(self._say_farewell, failure)
-            self.close()
-            self._untold += self._stats.take_findings()
-            saving_failure = _attempt(self._present.background.finish, failure is not None)
-            prepared.global_model.weights.release()
-            if failure and saving_failure:
-                log.error("%s", saving_failure)
-            failure, coordinator = failure or saving_failure, self._coordinator
-            self._take_late_events()
-            self._stats.assess(coordinator.progress.elapsed)
-            self._untold += self._stats.take_findings()
-            self.snapshot = self._take_snapshot("failed" if failure else coordinator.lifecycle.status)
-            cause = str(failure) if failure else None
-            hashes = {"job": prepared.source.digest or None, "resumed_checkpoint": prepared.resumed_from}
-            summary = make_summary(self.snapshot, prepared.folder, hashes, coordinator.ledger.skipped, cause)
-            self._record(events.Ended(summary["status"], cause))
-            everyone.tell(self._untold)
-            writing_failure = _attempt(write_json, prepared.folder.path / "summary.json", summary)
-            if failure := failure or writing_failure:
-                raise failure
-            return summary
+                return {"status": "stopped", "folder": str(setup.folder.path)}
+            own = setup.job.definition.callbacks if setup.job else ()
+            with (
+                contextlib.closing(MetricsFile(setup.folder.path / "metrics.jsonl")) as metrics,
+                contextlib.closing(Callbacks([metrics, *own, *callbacks])) as everyone,
+            ):
+                return self._end(_attempt(self._serve, everyone), everyone)
 
     # Starting
 
-    def _claim_folder(self) -> None:
-        self._prepared.folder.create()
-        if self.keys:
-            keys.store_with_run(self.keys, self._prepared.folder.path)
-        if self._prepared.has_model:
-            self._begin_attempt()
-
-    def _begin_attempt(self) -> None:
-        folder, manifest = self._prepared.folder, self._prepared.manifest
-        manifest.attempts += 1
-        folder.manifest = manifest
-        try:
-            self._prepared.safekeeping.begin()
-            folder.save_manifest()
-            remove(folder.path / "summary.json")  # it told of the last attempt
-        except OSError as error:
-            raise GradwireError(f"cannot write in the run folder {folder.path}: {error}") from None
-
     def _wait_for_model(self, is_awaited: Callable[[], bool]) -> bool:
         """False if the server is stopped first."""
-        lobby = Lobby(self._prepared, self._link)
-        while not self._prepared.has_model:
+        upload = FirstModelUpload(self._setup, self._link)
+        while not self.has_model:
             self._owner.serve(None)
             for event in self._take_events(TICK_SECONDS):
                 match event:
                     case Received():
-                        lobby.hear(event.peer, event.message, event.body)
+                        upload.hear(event.peer, event.message, event.body)
                     case Closed():
-                        lobby.leave(event.peer)
+                        upload.leave(event.peer)
                     case Exception():
                         raise event
                     case _StopRequest():
                         return False
-                if self._prepared.has_model:
+                if self.has_model:
                     break
-            if (deadline := self._settings.deadline) and datetime.fromisoformat(deadline).timestamp() < time.time():
+            if self._seconds_to_deadline() < 0 or not (self._peers.open or self.has_model or is_awaited()):
                 return False
-            if not (self._peers.open or self._prepared.has_model or is_awaited()):
-                return False
-        self._open_first_stage()
-        self._begin_attempt()
-        for peer in lobby.knocked:
-            self._link.send(peer, self._present.offer)
+        self._open_first_runtime()
+        self._setup.begin_attempt()
+        upload.offer_anew()
         return True
 
-    def _open_first_stage(self) -> None:
-        prepared = self._prepared
-        state, prepared.state = prepared.state, None
-        if state:
+    def _open_first_runtime(self) -> None:
+        setup = self._setup
+        if state := setup.take_checkpoint():
             self._stats.load_state_dict(state["stats"])
             torch.set_rng_state(state["rng"])
-        self._open_stage(state and state["coordinator"])
-        self._resources.callback(lambda: self._present.close())
-        self._loader = Loader(prepared.source, self._settings, prepared.train, self._link)
-        self._resources.callback(self._loader.close)
+        self._switch_to(Runtime(setup, state and state["coordinator"], self._stats.state_dict, self._link.post))
+        self._resources.callback(lambda: self._runtime.close())
+        if setup.job:
+            self._loader = Loader(setup.job.source, self._settings, setup.job.train, self._link)
+            self._resources.callback(self._loader.close)
 
-    def _open_stage(self, state: dict[str, Any] | None, returning: int | None = None) -> None:
-        layout = self._prepared.layout
-        self._stage = Stage(self._prepared, state, self._stats.state_dict, self._link.post, returning)
+    def _switch_to(self, runtime: Runtime) -> None:
+        self._runtime, layout = runtime, self._setup.model.layout
         matrices = {entry.name: entry.size for entry in layout.trained if sum(n > 1 for n in entry.shape) > 1}
-        self._stats.set_model(layout.size, matrices, self._stage.shards)
+        self._stats.set_model(layout.size, matrices, runtime.shards)
 
     # Serving
 
     def _serve(self, callbacks: Callbacks) -> None:
-        prepared, coordinator = self._prepared, self._coordinator
-        place = (prepared.manifest.attempts, coordinator.rounds.applied, coordinator.ledger.samples)
-        self._record(events.Started(1, *place, prepared.source.name, prepared.layout.size, self._present.shards))
-        self._present.background.validate_now()
-        self._saving_seconds = self._present.background.closing_seconds
-        self._serve_stage(callbacks)
-        while self._present.changed or self._present.recovered:
-            self._recover(*self._present.recovered) if self._present.recovered else self._lay_out_anew()
-            if self._coordinator.lifecycle.phase is not Phase.ENDED:
-                self._serve_stage(callbacks)
+        setup, coordinator = self._setup, self._coordinator
+        place = (setup.manifest.attempts, coordinator.rounds.applied, coordinator.ledger.samples)
+        self._record(events.Started(1, *place, setup.name, setup.model.layout.size, self._runtime.shards))
+        if self._runtime.validations:
+            self._runtime.validations.run_first()
+        self._saving_seconds = self._runtime.closing_seconds
+        while self._coordinator.lifecycle.phase is not Phase.ENDED:
+            self._serve_runtime(callbacks)
+            if self._runtime.changed or self._runtime.later_view:
+                self._open_next_runtime()
 
-    def _serve_stage(self, callbacks: Callbacks) -> None:
-        stage, coordinator, ticked_at = self._present, self._coordinator, 0.0
-        self._reserve_time()
+    def _serve_runtime(self, callbacks: Callbacks) -> None:
+        runtime, coordinator, ticked_at = self._runtime, self._coordinator, 0.0
+        coordinator.reserve_time(self._saving_seconds)
         while True:
-            stage.feed()
+            runtime.feed()
             for event in self._take_events(coordinator.next_deadline - clock.now()):
                 self._handle(event)
-                if stage.recovered:
+                if runtime.later_view:
                     return
             now = clock.now()
             coordinator.advance(now)
@@ -264,70 +217,40 @@ class Server:
             self.has_started |= coordinator.lifecycle.has_started
             if coordinator.lifecycle.phase is Phase.ENDED:
                 return
-            stage.background.start_due()
+            runtime.start_upkeep()
             if now - ticked_at >= TICK_SECONDS:
                 ticked_at = now
                 self._tick()
                 callbacks.tell(self._untold)
                 self._untold = []
 
-    def _lay_out_anew(self) -> None:
-        """Frozen weights have thawed or moved. Unless the run has ended, its workers join it again."""
-        earlier, lifecycle = self._present, self._coordinator.lifecycle
+    def _open_next_runtime(self) -> None:
+        """Unless the run has ended, its workers join it again."""
+        earlier, reason = self._runtime, messages.NEW_LAYOUT
         earlier.close()
-        earlier.background.close()
-        log.info(
-            "%d frozen tensor(s) changed, such as %s; they now count as trained",
-            len(earlier.changed),
-            min(earlier.changed),
-        )
-        self._prepared.promote(earlier.changed)
-        workers = earlier.coordinator.workers.all
-        self._open_stage(earlier.coordinator.state_dict(), returning=len(workers))
-        if lifecycle.status != NEW_LAYOUT:
-            self._coordinator.lifecycle = lifecycle
-            return
-        if self._prepared.source.is_for_scripts:  # a script's view restores only a server that has its layout
-            self._present.background.ask_for_checkpoint(lambda _: None)
-        self._have_all_join_anew(earlier, messages.NEW_LAYOUT)
-
-    def _recover(self, name: str, view: messages.LostView, body: memoryview) -> None:
-        """A script holds rounds that came after the checkpoint, so the run goes on from its view."""
-        earlier, bookmark = self._present, view.bookmark
-        earlier.close()
-        earlier.background.close()
-        self._drain()
-        state = earlier.coordinator.state_dict()
-        try:
-            self._prepared.global_model.take_view(body)
-        except PeerError as error:
-            raise GradwireError(f"{name} has later weights than the checkpoint, but {error}") from None
-        log.info("%s brought back the work up to round %d, which the checkpoint lacked", name, view.version)
-        self._open_stage(moved_to(state, view.version, bookmark), returning=bookmark.loops)
-        self._record(events.Recovered(name, view.version, bookmark.done, bookmark.samples))
-        self._present.background.ask_for_checkpoint(lambda _: None)
-        self._have_all_join_anew(earlier, "the server has taken a script's later weights")
+        if view := earlier.later_view:
+            self._drain()
+            self._switch_to(earlier.with_later_view(view))
+            bookmark, reason = view.header.bookmark, "the server has taken a worker's later weights"
+            self._record(events.Recovered(view.worker, view.header.version, bookmark.done, bookmark.samples))
+        else:
+            self._switch_to(earlier.with_changed_trained())
+        if self._coordinator.lifecycle.phase is not Phase.ENDED:
+            for worker in earlier.coordinator.workers.all:
+                self._record(events.WorkerChanged(worker.name, "left", "it joins again"))
+            self._peers.drop_all(reason)  # those not yet admitted hold the old offer
 
     def _drain(self) -> None:
-        """No answer for a stage that was abandoned may reach the next."""
+        """No answer for a runtime that was abandoned may reach the next."""
         self._link.post(last := object())
         kept = []
         while (event := self._link.next_event(TICK_SECONDS)) is not last:
-            match event:
-                case Opened():
-                    self._peers.open.add(event.peer)
-                case Closed():
-                    self._peers.note_closed(event.peer)
-                case _StopRequest() | Exception():
-                    kept.append(event)
+            if isinstance(event, Opened | Closed):
+                self._peers.note(event)
+            elif isinstance(event, _StopRequest | Exception):
+                kept.append(event)
         for event in kept:
             self._link.post(event)
-
-    def _have_all_join_anew(self, earlier: Stage, reason: str) -> None:
-        for worker in earlier.coordinator.workers.all:
-            self._record(events.WorkerChanged(worker.name, "left", "it joins again"))
-        for peer in self._peers.open:  # the others hold the old offer
-            self._link.drop(peer, reason)
 
     def _take_events(self, timeout: float) -> Iterator[object]:
         """It deals with what means the same in every phase, and yields the rest."""
@@ -335,14 +258,14 @@ class Server:
             match event := self._link.next_event(0 if turn else min(timeout, TICK_SECONDS)):
                 case None:
                     return
-                case Received() if self._peers.hear_in_any_phase(event, self._stage, self.snapshot):
-                    pass
+                case Received(message=messages.Ask()):
+                    self._peers.tell_status(event.peer, self.snapshot)
+                case Received(message=messages.Report() as report) if event.peer in self._peers.admitted:
+                    self._peers.hear_report(self._runtime, event.peer, report, self.snapshot)
                 case events.Event():
                     self._record(event)
-                case Opened():
-                    self._peers.open.add(event.peer)
-                case Closed():
-                    self._peers.note_closed(event.peer)
+                case Opened() | Closed():
+                    self._peers.note(event)
                     yield event
                 case _ if isinstance(event, Answer):  # also after a failure, so that the ledger matches the weights
                     self._on_answer(event)
@@ -351,16 +274,16 @@ class Server:
 
     def _on_answer(self, answer: Answer) -> None:
         if isinstance(answer, RoundClosed):
-            self._present.changed = dict.fromkeys(answer.changed) | self._present.changed
-            if answer.knobs:
-                self._peers.tell_workers(messages.Extra(answer.knobs))
+            self._runtime.note_changed(answer.changed)
+            if answer.attributes:
+                self._peers.tell_workers(messages.Extra(answer.attributes))
         self._coordinator.answered(answer, clock.now())
 
     def _handle(self, event: object) -> None:
         coordinator = self._coordinator
         match event:
             case Received():
-                self._peers.hear(event, self._present)
+                self._peers.hear(event, self._runtime)
             case Closed():
                 coordinator.leave(event.peer, event.reason)
             case Continuation() if event.coordinator is coordinator:
@@ -379,14 +302,15 @@ class Server:
                 case Send():
                     self._link.send(action.peer, action.message, action.body)
                 case Deliver():
-                    deliveries.append((action.peer, action.lease, action.ticket))
+                    deliveries.append((action.peer, action.lease, action.batch))
                 case Drop():
                     self._link.drop(action.peer, action.reason)
                 case events.Event():
                     self._record(action)
                 case _:
-                    self._present.model_thread.request(action)
-        self._loader.deliver(deliveries)
+                    self._runtime.model_thread.request(action)
+        if self._loader:
+            self._loader.deliver(deliveries)
 
     def _record(self, event: events.Event) -> None:
         seconds = round(self._coordinator.progress.elapsed, 4)
@@ -395,17 +319,12 @@ class Server:
             self._untold.append(event.as_dict(seconds))
 
     def _tick(self) -> None:
-        coordinator, closing_seconds = self._coordinator, self._present.background.closing_seconds
-        self._owner.serve(self._present)
-        coordinator.most_workers = self._most_workers() if self._most_workers else math.inf
+        coordinator = self._coordinator
+        self._owner.serve(self._runtime)
+        coordinator.expect_at_most(self._most_workers())
         self._peers.time_links()
-        if self._settings.deadline:
-            spare = datetime.fromisoformat(self._settings.deadline).timestamp() - time.time() - closing_seconds
-            if spare <= _DEADLINE_MARGIN_SECONDS + 1.5 * coordinator.flush_seconds:
-                coordinator.stop()
-            if spare <= 0 and coordinator.seconds_ending > _DEADLINE_MARGIN_SECONDS:
-                coordinator.skip_flush("the deadline left no time for the flush")
-        self._reserve_time()
+        coordinator.end_within(self._seconds_to_deadline() - self._runtime.closing_seconds)
+        coordinator.reserve_time(self._saving_seconds)
         self._untold += self._stats.take_findings()
         if not self._stop_reason and (reason := self._stats.stop_reason()):
             self._stop_reason = reason
@@ -414,14 +333,12 @@ class Server:
             "paused" if self._owner.has_paused else "running" if self.has_started else "starting"
         )
 
-    def _reserve_time(self) -> None:
-        """--max-time includes the flush and the last files."""
-        if limit := self._settings.max_time:
-            reserve = self._saving_seconds + self._coordinator.flush_seconds
-            self._coordinator.progress.seconds = limit - min(reserve, limit / 4)
+    def _seconds_to_deadline(self) -> float:
+        deadline = self._settings.deadline
+        return datetime.fromisoformat(deadline).timestamp() - time.time() if deadline else math.inf
 
     def _take_snapshot(self, status: str) -> Snapshot:
-        if self._stage is None:
+        if not self.has_model:
             return self._stats.snapshot(status=status, waiting_for="a script that calls gradwire.join")
         coordinator = self._coordinator
         progress = 1.0 if status == "completed" else coordinator.progress.at(coordinator.ledger.amount_done)
@@ -429,7 +346,7 @@ class Server:
         return self._stats.snapshot(
             status=status,
             waiting_for=coordinator.waiting_for(),
-            transfers=self._peers.transfers(self._stage) if self.is_serving else [],
+            transfers=self._peers.transfers(self._runtime) if self.is_serving else [],
             progress=progress,
             seconds_left=coordinator.progress.seconds_left(progress) if is_under_way else None,
             stop_reason=None if status == "completed" else self._stop_reason,
@@ -439,12 +356,36 @@ class Server:
 
     # Ending
 
-    def _say_farewell(self, failure: GradwireError | None) -> None:
+    def _end(self, failure: GradwireError | None, callbacks: Callbacks) -> dict[str, Any]:
+        setup, coordinator, self.is_serving = self._setup, self._coordinator, False
+        _attempt(self._announce_end, failure)
+        self.close()
+        self._untold += self._stats.take_findings()
+        saving_failure = _attempt(self._runtime.finish, failure is not None)
+        setup.model.weights.release()
+        if failure and saving_failure:
+            log.error("%s", saving_failure)
+        failure = failure or saving_failure
+        self._take_late_events()
+        self._stats.assess(coordinator.progress.elapsed)
+        self._untold += self._stats.take_findings()
+        self.snapshot = self._take_snapshot("failed" if failure else coordinator.lifecycle.status)
+        cause = str(failure) if failure else None
+        hashes = {"job": (setup.job and setup.job.source.digest) or None, "resumed_checkpoint": setup.resumed_from}
+        summary = make_summary(self.snapshot, setup.folder, hashes, coordinator.ledger.skipped, cause)
+        self._record(events.Ended(summary["status"], cause))
+        callbacks.tell(self._untold)
+        writing_failure = _attempt(write_json, setup.folder.path / "summary.json", summary)
+        if failure := failure or writing_failure:
+            raise failure
+        return summary
+
+    def _announce_end(self, failure: GradwireError | None) -> None:
         self.stayed_to_the_end = {worker.name for worker in self._coordinator.workers.all}
         status = "failed" if failure else self._coordinator.lifecycle.status
         end = messages.End(status, str(failure or "")[: limits.MAX_TEXT_LENGTH], incarnation=secrets.token_hex(8))
-        say_farewell(self._prepared, self._link, self._peers, end, self._take_events)
-        self._present.model_thread.close()
+        announce_end(self._setup, self._link, self._peers, end, self._take_events)
+        self._runtime.model_thread.close()
         self._take_late_events()
 
     def _take_late_events(self) -> None:

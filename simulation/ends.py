@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from gradwire.algorithms.measurements import ModelFacts
 from gradwire.algorithms.planning import costs
-from gradwire.core.model.tensors import Buffer
 from gradwire.core.plan import Plan
 from gradwire.core.settings.address import Address
+from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import POLL_SECONDS, Endpoint, Received, ServerEnd, WorkerEnd
 from gradwire.protocol.network import Network

@@ -17,15 +17,16 @@ from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings, read_settings
 from gradwire.core.settings.values import link_figures
 from gradwire.protocol import network
-from gradwire.server.preparation import Preparation, with_remembered
+from gradwire.server.run.choices import with_remembered
+from gradwire.server.run.setup import RunSetup
 from gradwire.server.server import Server
 from gradwire.server.storage.run_folder import RunFolder
 from gradwire.simulation.ends import SimulatedNetwork
 from gradwire.simulation.scheduler import Process, Scheduler, sleep
 from gradwire.simulation.wires import Wire
-from gradwire.worker.engine import Engine, Result
-from gradwire.worker.training import Training, torch_engine
-from gradwire.worker.worker import Worker
+from gradwire.worker.job.built_job import BuiltJob, torch_engine
+from gradwire.worker.job.engine import Engine, Result
+from gradwire.worker.job.loop import Worker
 
 T = TypeVar("T")
 
@@ -72,11 +73,11 @@ class Simulation(contextlib.AbstractContextManager["Simulation"]):
             stack.callback(folder.close)
             previous = clock.current.set(_HastyClock())
             try:
-                prepared = Preparation(source, with_remembered(folder, given), folder)
+                setup = RunSetup(source, with_remembered(folder, given), folder)
             finally:
                 clock.current.reset(previous)
             self.folder = folder.path
-            self.serving = self.spawn("server", lambda: self._serve(prepared))
+            self.serving = self.spawn("server", lambda: self._serve(setup))
             self._resources = stack.pop_all()
 
     @property
@@ -107,8 +108,8 @@ class Simulation(contextlib.AbstractContextManager["Simulation"]):
         chosen = Settings(**read_settings("work", {"name": f"w{len(self._processes) - 1}", **settings}))
         seconds = step_seconds if callable(step_seconds) else lambda: step_seconds
 
-        def make_engine(training: Training) -> Engine:
-            return _TimedEngine(torch_engine(training), seconds)
+        def make_engine(built: BuiltJob) -> Engine:
+            return _TimedEngine(torch_engine(built), seconds)
 
         def work() -> None:
             self.workers.append(worker := Worker(source or self._source, chosen, make_engine=make_engine))
@@ -144,8 +145,8 @@ class Simulation(contextlib.AbstractContextManager["Simulation"]):
     def _have_all_ended(self) -> bool:
         return all(process.outcome.done() for process in self._processes)
 
-    def _serve(self, prepared: Preparation) -> dict[str, Any]:
-        self.server = Server(prepared, Address.parse(ADDRESS))
+    def _serve(self, setup: RunSetup) -> dict[str, Any]:
+        self.server = Server(setup, Address.parse(ADDRESS))
         return self.server.run([self.events.append])
 
 

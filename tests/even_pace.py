@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradwire.server.control.timing import Timing
+from gradwire.server.control.state.timing import Timing
 
 _STEP_SECONDS = 1.0
 

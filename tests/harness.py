@@ -17,10 +17,11 @@ import torch
 from gradwire.core.job.source import open_job
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings, read_settings
-from gradwire.server.preparation import Preparation, with_remembered
+from gradwire.server.run.choices import with_remembered
+from gradwire.server.run.setup import RunSetup
 from gradwire.server.server import Server
 from gradwire.server.storage.run_folder import RunFolder
-from gradwire.worker.worker import Worker
+from gradwire.worker.job.loop import Worker
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
@@ -96,7 +97,7 @@ class Cluster:
                 contextlib.closing(RunFolder(given.get("out"), self.source.name, given.get("resume", False)))
             )
             chosen = with_remembered(folder, given)
-            self.server = Server(Preparation(self.source, chosen, folder), Address.parse(chosen["bind"]))
+            self.server = Server(RunSetup(self.source, chosen, folder), Address.parse(chosen["bind"]))
             self._resources = stack.pop_all()
         self.folder = folder.path
         self._serving = in_thread(self.server.run, [self.events.append])

@@ -8,8 +8,8 @@ import torch
 from gradwire.compression.registry import parse_codec
 from gradwire.core.model.layout import Layout
 from gradwire.protocol import messages
-from gradwire.protocol.dialer import Dialer
 from gradwire.protocol.endpoint import Opened, Received
+from gradwire.protocol.sockets.dialer import Dialer
 from harness import PATIENCE
 
 
@@ -47,15 +47,15 @@ class HandWorker(contextlib.AbstractContextManager):
         while True:
             message = expect(self.link, messages.Message)
             if isinstance(message, messages.Restart):
-                self.term = message.term
-                self.send(messages.Ready(message.term))
+                self.generation = message.generation
+                self.send(messages.Ready(message.generation))
             elif isinstance(message, messages.Contents):
                 self.send(messages.Want(message.version, []))
             elif isinstance(message, messages.Flush) and message.is_final:
-                self.send(messages.Flushed(self.term))
+                self.send(messages.Flushed(self.generation))
             elif isinstance(message, messages.Update | messages.Pull):
                 self.version = message.version
-            is_current_lease = isinstance(message, messages.Lease) and message.term == self.term
+            is_current_lease = isinstance(message, messages.Lease) and message.generation == self.generation
             if is_current_lease or isinstance(message, messages.Refusal | messages.End):
                 return message
 
@@ -65,7 +65,7 @@ class HandWorker(contextlib.AbstractContextManager):
     def push(self, lease, payload, times=1):
         self.pushes += 1
         push = messages.Push(
-            self.incarnation, lease.term, self.pushes, self.version, [lease.number], 1.0, [], len(payload), []
+            self.incarnation, lease.generation, self.pushes, self.version, [lease.number], 1.0, [], len(payload), []
         )
         for _ in range(times):
             self.send(push, [payload])

@@ -1,53 +1,87 @@
-"""Finding the server, being admitted, keeping a session going and leaving. Subclasses bring the model."""
+"""A worker's end of a run: being admitted, keeping a session going and leaving. It acts only when its loop calls it."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import secrets
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 
 from gradwire.compression.registry import parse_codec
 from gradwire.core import clock
-from gradwire.core.errors import BarredError, GradwireError, PeerError, UsageError
+from gradwire.core.errors import RunFailedError, UsageError
 from gradwire.core.records import Transfer
-from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
-from gradwire.core.text import format_duration, printable
+from gradwire.core.tensors.raw import raw_bytes
+from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, network
-from gradwire.protocol.endpoint import Closed, Opened, Received
-from gradwire.protocol.tokens import Token
-from gradwire.worker.session import Session
+from gradwire.protocol.endpoint import Closed, Received
+from gradwire.worker.connection import IDLE_SECONDS, Connection
+from gradwire.worker.hooks import LoopHooks
+from gradwire.worker.session import OwnSteps, Proposal, Session
 from gradwire.worker.sync.replica import Replica
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 0.25
-_FIRST_NOTICE_SECONDS = 1.0
-_NOTICE_SECONDS = 60.0
 _GOODBYE_SECONDS = 10.0
-_MAX_BAD_MESSAGES = 3
 
 
-class Client(ABC):
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+class Client(Connection):
+    def __init__(self, hooks: LoopHooks, settings: Settings, device: torch.device, index: int | None = None) -> None:
+        super().__init__(settings)
         self._host = network.current.get().host_name()
         self.name = settings.name or self._host[: limits.MAX_NAME_LENGTH] or "worker"
         if len(self.name) > limits.MAX_NAME_LENGTH:
             raise UsageError(f"--name may have at most {limits.MAX_NAME_LENGTH} characters")
-        self._settings, self._device = settings, device
-        self._address = Address.parse(settings.server)
-        self._token = Token.read(settings.token) if settings.token else None
+        self._hooks, self._device, self._id = hooks, device, secrets.token_hex(8)
         self._codec = parse_codec(settings.up) if settings.up else None
-        self._id = secrets.token_hex(8)
-        self._session: Session | None = None
+        self.index, self.own_steps = index, OwnSteps()
+        self.session: Session | None = None
+        self.has_ended = self._is_stopping = False
         self._leaving: Session | None = None
-        self._peer: int | None = None
-        self._alone_since = self._next_notice = 0.0
-        self._bad_messages = 0
+
+    # What a loop calls, inside `connected`
+
+    def keep_up(self, is_enough: Callable[[Session], bool]) -> Session | None:
+        """Push what is due and take in updates, then wait until the session suits the loop.
+
+        None once the run has ended, or `stop` was called.
+        """
+        while not (self.has_ended or self._is_stopping):
+            with self.distrusting():
+                if self._turn():
+                    continue
+                if self.session and is_enough(self.session):
+                    return self.session
+                self._wait()
+        return None
+
+    def wait_until(self, is_there: Callable[[Session], bool]) -> None:
+        """Unlike `keep_up`, it deals with no message beyond the one that makes this true."""
+        while not (self.has_ended or (self.session and is_there(self.session))):
+            with self.distrusting():
+                if not self._turn():
+                    self._wait()
+
+    def finish(self, edit: Proposal | None) -> None:
+        """Flush, and wait for the other loops and the run's end."""
+        while not self.has_ended:
+            with self.distrusting():
+                if self.session:
+                    self.session.finish(edit)
+                if not self._turn():
+                    self._wait()
+
+    def leave(self) -> None:
+        """Unless the run has ended, it first pushes what there is, the remainder too."""
+        self._say_goodbye(with_push=not self.has_ended)
+
+    # Safe from any thread, and from a signal handler
+
+    def stop(self) -> None:
+        self._is_stopping = True
 
     @property
     def is_leaving(self) -> bool:
@@ -55,99 +89,114 @@ class Client(ABC):
         return self._leaving is not None
 
     def transfers(self) -> list[Transfer]:
-        """A pull or a last upload that is under way. Safe from any thread."""
-        session = self._leaving or self._session
+        """A pull or a last upload that is under way."""
+        session = self._leaving or self.session
         return session.transfers() if session else []
 
-    @abstractmethod
-    def _on_offer(self, peer: int, offer: messages.Offer) -> None:
-        """Make a replica of the offered model, and `_apply_to_join` with it."""
+    # Events
 
-    @abstractmethod
-    def _open_session(self, peer: int, welcome: messages.Welcome) -> Session | None: ...
+    def _turn(self) -> bool:
+        """Deal with one event, or else push once. Whether there was either to do."""
+        if (event := self._link.next_event(0)) is None:
+            return bool(self.session and self.session.work())
+        self._handle(event)
+        return True
 
-    @abstractmethod
-    def _on_end(self, end: messages.End, body: memoryview) -> None: ...
-
-    @contextlib.contextmanager
-    def _connected(self) -> Iterator[None]:
-        dial = network.current.get().dial
-        with contextlib.closing(dial(self._address, self._settings.timeout, self._token)) as self._link:
-            self._link.start()
-            self._begin_waiting()
-            yield
-
-    def _turn(self, may_wait: bool) -> bool:
-        """Deal with one event, or else work once. Whether there was anything to do without waiting."""
-        event = self._link.next_event(0)
-        try:
-            is_busy = event is not None or bool(self._session and self._session.work())
-            self._handle(event if is_busy or not may_wait else self._wait())
-        except PeerError as error:
-            self._distrust(error)
-            return True
-        return is_busy
-
-    def _wait(self) -> object | None:
-        if self._session is None:
-            self._tell_of_waiting()
+    def _wait(self) -> None:
+        if (session := self.session) is None or not session.batches:
+            super()._wait()
+            return
         with contextlib.ExitStack() as timers:
-            if (session := self._session) and session.batches:
-                timers.enter_context(session.meter.timing("waiting_seconds"))
-                if session.lacks_batches:
-                    timers.enter_context(session.meter.timing("data_waiting_seconds"))
-            return self._link.next_event(_IDLE_SECONDS)
-
-    def _handle(self, event: object) -> None:
-        match event:
-            case Received() if event.peer == self._peer:
-                self._on_message(event)
-            case Opened():
-                self._peer = event.peer
-                self._link.send(event.peer, messages.Knock())
-            case Closed():
-                if self._session:
-                    level = logging.INFO if event.reason == messages.NEW_LAYOUT else logging.WARNING
-                    log.log(level, "lost the server at %s: %s", self._address, event.reason)
-                    self._begin_waiting()
-                self._link.obstacle = event.reason
-                self._lose_session(event.reason)
-            case Exception():
-                raise event
-
-    def _lose_session(self, reason: str) -> None:
-        self._session = self._peer = self._link.prepare = None
+            timers.enter_context(session.meter.timing("waiting_seconds"))
+            if session.lacks_batches:
+                timers.enter_context(session.meter.timing("data_waiting_seconds"))
+            event = self._link.next_event(IDLE_SECONDS)
+        self._handle(event)
 
     def _on_message(self, received: Received) -> None:
-        peer, message = received.peer, received.message
+        peer, message, replica = received.peer, received.message, self._hooks.replica
         match message:
-            case messages.Offer() if self._session is None:
+            case messages.Offer() if self.session is None:
                 self._on_offer(peer, message)
-            case messages.Welcome() if session := self._open_session(peer, message):
+            case messages.Upload():
+                log.info("sending the server its first weights")
+                self._link.send(peer, *self._hooks.first_model())
+            case messages.WantView() if replica and replica.bookmark and replica.version is not None:
+                log.info("sending the server the weights that it has lost")
+                body = [bytes(raw_bytes(tensor)) for tensor in (replica.view.flat.cpu(), *replica.buffers.view)]
+                self._link.send(peer, messages.LostView(replica.version, replica.bookmark), body)
+            case messages.Welcome() if replica:
                 log.info("joined the server at %s as %s, on %s", self._address, printable(message.name), self._device)
-                self._session, self._link.prepare = session, session.prepare
-            case messages.Refusal():
-                kind = BarredError if message.is_final else GradwireError
-                raise kind(f"the server refused this worker: {printable(message.reason, keep_lines=True)}")
+                self.index = message.index
+                self.session = Session(self._hooks, self._link, peer, message, self._codec, self.own_steps)
+                self._link.prepare = self.session.prepare
+            case messages.End() if self._hooks.is_earlier_run(message):
+                self._link.drop(peer, "the last run's server is still there")
             case messages.End():
                 self._on_end(message, received.body)
-            case _ if self._session:
-                self._session.hear(message, received.body, received.prepared)
+            case _ if self.session:
+                self.session.hear(message, received.body, received.prepared)
 
-    def _apply_to_join(
-        self, peer: int, replica: Replica, has_data: bool, script: messages.ScriptState | None = None
-    ) -> None:
-        largest = limits.payload_limit(max(replica.layout.pull_bytes(with_frozen=True), limits.MAX_BATCH_BYTES))
-        self._link.raise_limit(peer, largest)
-        model = (replica.layout.fingerprint, replica.frozen_digest, replica.version, replica.view.checksum())
-        first_buffers = replica.buffers_digest() if replica.version is None else ""
-        own = (has_data, first_buffers, self._codec.spec if self._codec else None)
-        machine = (self._host, torch.get_num_threads() if self._device.type == "cpu" else 0)
-        self._link.send(peer, messages.Join(self._id, self.name, *model, *own, *machine, script))
+    def _on_offer(self, peer: int, offer: messages.Offer) -> None:
+        self._link.prepare = None  # it holds the last run's model
+        if proposed_bytes := self._hooks.prepare(offer):
+            self._link.send(peer, messages.Propose(proposed_bytes))
+        elif replica := self._hooks.replica:
+            largest = max(replica.layout.pull_bytes(with_frozen=True), limits.MAX_BATCH_BYTES)
+            self._link.raise_limit(peer, limits.payload_limit(largest))
+            self._link.send(peer, self._request_to_join(replica))
 
-    def _say_goodbye(self, with_push: bool = True) -> None:
-        session, peer = self._session, self._peer
-        self._session = None
+    def _request_to_join(self, replica: Replica) -> messages.Join:
+        own, done = self.own_steps, replica.bookmark.done if replica.bookmark else 0
+        return messages.Join(
+            worker_id=self._id,
+            name=self.name,
+            layout_fingerprint=replica.layout.fingerprint,
+            frozen_digest=replica.frozen_digest,
+            version=replica.version,
+            checksum=replica.view.checksum(),
+            has_data=self._hooks.has_data,
+            buffers_digest=replica.buffers_digest() if replica.version is None else "",
+            codec=self._codec.spec if self._codec else None,
+            host=self._host,
+            cpu_threads=torch.get_num_threads() if self._device.type == "cpu" else 0,
+            loop=messages.LoopState(self.index, own.count, own.unsettled, done, self._hooks.unscaled[:200]),
+        )
+
+    def _on_end(self, end: messages.End, body: memoryview) -> None:
+        if self.session:
+            log.info("the run has %s; this worker computed %d batches", printable(end.status), self.session.batches)
+        self._say_goodbye(with_push=False)
+        if self._settings.stay:
+            self._begin_waiting()
+            return
+        self.has_ended = True
+        if end.status == "failed":
+            raise RunFailedError(f"the run failed on the server: {printable(end.reason, keep_lines=True)}")
+        self._hooks.on_end(end, body)
+
+    def _on_closed(self, reason: str) -> None:
+        if self.session:
+            level = logging.INFO if reason == messages.NEW_LAYOUT else logging.WARNING
+            log.log(level, "lost the server at %s: %s", self._address, reason)
+            self._begin_waiting()
+        super()._on_closed(reason)
+
+    def _on_lost(self, reason: str) -> None:
+        if self.session:
+            self._hooks.on_server_lost()
+            if self._hooks.keeps_unsent_steps and reason != messages.NEW_LAYOUT:  # which follows a flush
+                self.session.salvage()
+        self.session = self._link.prepare = None
+        super()._on_lost(reason)
+
+    def _obstacle(self, waited: float) -> str:
+        return self._hooks.explain_wait(self._link.obstacle, waited)
+
+    # Leaving
+
+    def _say_goodbye(self, with_push: bool) -> None:
+        session, peer = self.session, self._peer
         if session is None or peer is None:
             return
         self._leaving = session
@@ -155,41 +204,18 @@ class Client(ABC):
             if with_push:
                 session.flush()
             session.report()
+            self.session = None
             self._link.send(peer, messages.Goodbye())
             self._wait_to_be_dropped(peer, session)
         finally:
-            self._leaving = None
+            self.session = self._leaving = None
 
     def _wait_to_be_dropped(self, peer: int, session: Session) -> None:
         """The server does that once it has read all that came before the goodbye."""
         patience = max(_GOODBYE_SECONDS, self._settings.timeout if session.flushed_bytes else 0.0)
         progress, moved_at = session.transfers(), clock.now()
         while self._peer == peer and clock.now() - moved_at < patience:
-            if isinstance(event := self._link.next_event(_IDLE_SECONDS), Closed):
+            if isinstance(event := self._link.next_event(IDLE_SECONDS), Closed):
                 self._handle(event)
             if (latest := session.transfers()) != progress:
                 progress, moved_at = latest, clock.now()
-
-    def _distrust(self, error: PeerError) -> None:
-        self._bad_messages += 1
-        if self._bad_messages >= _MAX_BAD_MESSAGES:
-            raise GradwireError(f"the server at {self._address} keeps sending what cannot be used: {error}") from None
-        log.warning("dropping the connection: %s", printable(str(error)))
-        if self._peer is not None:
-            self._link.drop(self._peer, str(error))
-        self._lose_session(str(error))
-        self._begin_waiting()
-
-    def _begin_waiting(self) -> None:
-        self._alone_since = clock.now()
-        self._next_notice = self._alone_since + _FIRST_NOTICE_SECONDS
-
-    def _tell_of_waiting(self) -> None:
-        now, limit = clock.now(), self._settings.give_up_after
-        if self._peer is not None:
-            return
-        if limit and now - self._alone_since > limit:
-            raise GradwireError(f"no server at {self._address} for {format_duration(limit)}: {self._link.obstacle}")
-        if now >= self._next_notice:
-            self._next_notice = now + _NOTICE_SECONDS
-            log.info("waiting for a server at %s: %s", self._address, self._link.obstacle)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.job.bundle import MAX_BUNDLE_BYTES, MAX_BUNDLE_FILES, is_safe_path
-from gradwire.core.model.transfer import CPU
 from gradwire.core.settings.declared import Settings
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import Received
-from gradwire.worker.client import Client
+from gradwire.worker.connection import Connection
 
 Fetched = tuple[messages.Code, dict[str, bytes]]
 
 
-class Fetcher(Client):
+class Fetcher(Connection):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, CPU)
+        super().__init__(settings)
         self._fetched: Fetched | None = None
         if self._token is None and not self._address.is_loopback():
             raise UsageError(
@@ -25,30 +24,24 @@ class Fetcher(Client):
 
     def fetch(self) -> Fetched:
         """Waits for the server as a worker does."""
-        with self._connected():
+        with self.connected():
             while self._fetched is None:
-                self._turn(may_wait=True)
+                with self.distrusting():
+                    self._wait()
         return self._fetched
 
-    def _on_offer(self, peer: int, offer: messages.Offer) -> None:
-        if offer.is_for_scripts:
-            raise UsageError("that server has no job to send: it waits for scripts that call gradwire.join")
-        self._link.raise_limit(peer, limits.payload_limit(MAX_BUNDLE_BYTES))
-        self._link.send(peer, messages.WantCode())
-
     def _on_message(self, received: Received) -> None:
-        if isinstance(received.message, messages.Code):
-            self._fetched = (received.message, _files_of(received.message, received.body))
-            self._link.drop(received.peer, "it has the code")
-        else:
-            super()._on_message(received)
-
-    def _open_session(self, peer: int, welcome: messages.Welcome) -> None:
-        return None
-
-    def _on_end(self, end: messages.End, body: memoryview) -> None:
-        if not self._settings.stay:
-            raise GradwireError(f"the run has already {printable(end.status)}")
+        match message := received.message:
+            case messages.Offer(job=None):
+                raise UsageError("that server has no job to send: it waits for scripts that call gradwire.join")
+            case messages.Offer():
+                self._link.raise_limit(received.peer, limits.payload_limit(MAX_BUNDLE_BYTES))
+                self._link.send(received.peer, messages.WantCode())
+            case messages.Code():
+                self._fetched = (message, _files_of(message, received.body))
+                self._link.drop(received.peer, "it has the code")
+            case messages.End() if not self._settings.stay:
+                raise GradwireError(f"the run has already {printable(message.status)}")
 
 
 def _files_of(code: messages.Code, body: memoryview) -> dict[str, bytes]:

@@ -7,8 +7,11 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
+import psutil
+import torch
+
 from gradwire.core import clock
-from gradwire.core.records import Figures
+from gradwire.core.records import Figures, Memory
 from gradwire.protocol.stream import Traffic
 
 
@@ -39,3 +42,15 @@ class Meter:
         before, self._taken[reader] = self._taken[reader], totals
         amounts = {name: total - before.get(name, 0) for name, total in totals.items()}
         return Figures(**amounts)
+
+
+def memory_in_use(device: torch.device) -> Memory:
+    process = psutil.Process().memory_info().rss
+    if device.type == "mps":
+        return Memory(process, torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory())
+    if device.type != "cuda":
+        return Memory(process)
+    utilisation = None
+    with contextlib.suppress(Exception):  # it takes nvidia-ml-py, and a driver that answers
+        utilisation = torch.cuda.utilization(device) / 100
+    return Memory(process, torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device), utilisation)

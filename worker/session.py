@@ -1,64 +1,195 @@
-"""One admission of a worker: following the server's orders, and pushing. Subclasses do the training."""
+"""One admission of a worker. Its loop takes leases and tells of steps; the session follows orders, and pushes."""
 
 from __future__ import annotations
 
 import functools
 import logging
-from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 import msgspec
 
 from gradwire.compression.codec import Codec, NonFiniteError
 from gradwire.core import clock
 from gradwire.core.errors import PeerError
-from gradwire.core.model.tensors import Buffer, raw_bytes
-from gradwire.core.records import Figures, Transfer
+from gradwire.core.records import Transfer
+from gradwire.core.tensors.raw import raw_bytes
 from gradwire.protocol import messages
 from gradwire.protocol.batches import decode_batch
 from gradwire.protocol.endpoint import Endpoint
-from gradwire.protocol.messages import Lane
+from gradwire.protocol.messages import Lane, Lease
 from gradwire.protocol.stream import Traffic
+from gradwire.worker.hooks import LoopHooks
 from gradwire.worker.meter import Meter
 from gradwire.worker.sync.exchange import Exchange
-from gradwire.worker.sync.replica import Decoded, Replica
+from gradwire.worker.sync.replica import Decoded, Unsent
 
 log = logging.getLogger(__name__)
 
 _FIRST_REPORT_SECONDS = 0.5  # until the server says otherwise
+_AMPLE_QUEUE_SECONDS = 0.15  # with this much work in hand, the server need not hear of each batch at once
 _OWN_FLUSH = messages.Flush(is_final=True)
 _NOT_FINITE = "the worker's weights or gradients are no longer finite"
 
 
-class Session(ABC):
+@dataclass
+class OwnSteps:
+    """Those on private data, over all of a worker's sessions. Nobody else can take them again."""
+
+    count: int = 0
+    unsettled: int = 0  # that no update had included when the connection broke
+    unsent: tuple[Unsent, list[int]] | None = None  # what no push had taken by then, and the samples of its steps
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One batch that a loop has trained on."""
+
+    lease: Lease | None  # None on private data
+    samples: int
+    seconds: float
+    loss: float = 0.0
+    weight: float = 0.0  # 0 if the loss is not known
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    is_cached: bool = False
+    mark: float = 0.0  # these two are as in `Computed`
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """An edit of the weights."""
+
+    message: messages.Edit
+    body: list[bytes]
+
+
+class Session:
     def __init__(
-        self, replica: Replica, link: Endpoint, peer: int, welcome: messages.Welcome, codec: Codec | None
+        self, hooks: LoopHooks, link: Endpoint, peer: int, welcome: messages.Welcome, codec: Codec | None, own: OwnSteps
     ) -> None:
+        assert hooks.replica
         self.meter = Meter(link.traffic(peer) or Traffic())
         self.batches = self.flushed_bytes = 0
-        self._replica, self._link, self._peer = replica, link, peer
+        self._hooks, self._replica, self._link, self._peer, self._own = hooks, hooks.replica, link, peer, own
         self._send = functools.partial(link.send, peer)
-        self._exchange = Exchange(replica, welcome.incarnation, codec, self._send, self.meter)
-        self._leases: dict[int, tuple[messages.Lease, memoryview]] = {}
-        self._last_number = 0
-        self._must_push = False
-        self._is_parked = False  # it keeps its view current, and starts no new term
+        self._exchange = Exchange(self._replica, welcome.incarnation, codec, self._send, self.meter, own.count)
+        self._leases: dict[int, tuple[Lease, memoryview]] = {}
+        self._lease_bytes: dict[int, int] = {}  # of those that the loop has taken
+        self._wanted: messages.WantBatches | None = None
+        self._held_flush: messages.Flush | None = None
+        self._last_number = self._proposed = 0
+        self._must_push = self._has_begun = self._has_had_lease = self._has_finished = False
+        self._is_parked = False  # it keeps its view current, and starts no new generation
         self._reported_at, self._report_seconds = 0.0, _FIRST_REPORT_SECONDS
-        replica.version = welcome.version
+        self._replica.take_version(welcome.version)
+
+    # What a loop may do now
+
+    @property
+    def orders(self) -> messages.Orders | None:
+        return self._exchange.orders
+
+    @property
+    def may_step(self) -> bool:
+        return self._has_begun and self._is_under_way and not self._exchange.is_too_far_ahead
+
+    @property
+    def has_lease(self) -> bool:
+        """In lockstep, one of the open round."""
+        round_end = self.orders.round_end if self.orders else None
+        return bool(self._leases) and (round_end is None or min(self._leases) < round_end)
+
+    @property
+    def is_level(self) -> bool:
+        return self._exchange.is_level
+
+    @property
+    def has_unpushed(self) -> bool:
+        return self._exchange.has_unpushed
 
     @property
     def lacks_batches(self) -> bool:
-        orders = self._exchange.orders
-        is_working = self._exchange.term is not None and orders is not None and not orders.is_paused
-        return is_working and not self._leases and not self._must_push
+        return self._has_had_lease and self._is_under_way and not self._leases and not self._must_push
 
-    def transfers(self) -> list[Transfer]:
-        if pulled := self._link.arriving(self._peer, Lane.PULL):
-            return [Transfer("pulling the model", *pulled)]
-        unsent = int(self.meter.totals["compressed_bytes"]) - self.meter.traffic.confirmed(Lane.MODEL)
-        if self.flushed_bytes and unsent > 0:
-            return [Transfer("sending the remainder", max(0, self.flushed_bytes - unsent), self.flushed_bytes)]
-        return []
+    # What a loop tells
+
+    def want(self, batches: messages.WantBatches) -> None:
+        if batches != self._wanted:
+            self._wanted = batches
+            self._send(batches)
+
+    def take_lease(self) -> tuple[Lease, memoryview]:
+        """With its packed batch, if the server has sent one."""
+        lease, body = self._leases.pop(min(self._leases))
+        self._last_number, self._must_push, self._lease_bytes[lease.number] = lease.number, False, len(body)
+        return lease, body
+
+    def count_step(self, lease: Lease | None) -> None:
+        """It is in the weights, or on its way there. `note_trained` follows once its figures are known."""
+        if self._counts(lease):
+            self._exchange.count_step()
+
+    def note_trained(self, batch: Trained) -> None:
+        lease, own = batch.lease, self._own
+        if not self._counts(lease):
+            return
+        self._exchange.note_batch(lease.number if lease else None, batch.samples)
+        self._must_push &= lease is not None
+        self.batches, own.count = self.batches + 1, own.count + (lease is None)
+        self.meter.totals["compute_seconds"] += batch.seconds
+        computed = messages.Computed(
+            generation=self._exchange.generation or 0,
+            number=lease.number if lease else own.count,
+            loss=batch.loss,
+            weight=batch.weight,
+            seconds=batch.seconds,
+            metrics={name: value for name, value in batch.metrics.items() if abs(value) < messages.LARGEST},
+            kept=batch.is_cached,
+            batch_bytes=self._lease_bytes.pop(lease.number, 0) if lease else 0,
+            own_samples=0 if lease else batch.samples,
+            mark=batch.mark,
+            version=self._replica.version or 0,
+            length=batch.length,
+        )
+        is_ample = lease is None or len(self._leases) * batch.seconds > _AMPLE_QUEUE_SECONDS
+        self._link.send(self._peer, computed, lazily=is_ample)
+
+    def note_failed(self, failure: messages.Failed) -> None:
+        self._send(failure)
+        if failure.spoiled:
+            self._drop_work()
+
+    def note_thawed(self, names: list[str]) -> None:
+        """Frozen weights had a gradient. The batch is computed again, once its whole gradient can be pushed."""
+        self._tell_of_change(names, with_values=False)
+        self._drop_work()
+
+    def watch_frozen(self) -> None:
+        """After a step. Raises UsageError for a change that cannot be shared."""
+        if self._exchange.generation is not None and self._replica.frozen.changed():
+            self.flush()
+
+    def propose(self, edit: Proposal) -> bool:
+        """Whether the run's outcome of it is in the replica."""
+        if edit.message.id != self._proposed:
+            self._proposed = edit.message.id
+            self._send(edit.message, edit.body)
+        return not self._awaits_edit
+
+    def finish(self, edit: Proposal | None) -> None:
+        """The loop has taken its last step. The session then waits for the run's end."""
+        if self._has_finished or self._own.unsent:
+            return
+        self.flush()
+        self.report()
+        self._is_parked = self._has_finished = True
+        if edit:
+            self.propose(edit)
+        self._send(messages.Finished())
+
+    # What the client calls
 
     def prepare(self, message: messages.Message, body: memoryview) -> Future[Decoded] | None:
         """Runs on the link's thread."""
@@ -66,9 +197,9 @@ class Session(ABC):
 
     def hear(self, message: messages.Message, body: memoryview, decoding: Future[Decoded] | None = None) -> None:
         match message:
-            case messages.Lease():
-                if message.term == self._exchange.term:
-                    self._leases[message.number] = (message, body)
+            case Lease():
+                if message.generation == self._exchange.generation:
+                    self._leases[message.number], self._has_had_lease = (message, body), True
             case messages.RunFigures():
                 self._report_seconds = message.report_seconds
                 if None not in message.loss:
@@ -78,18 +209,17 @@ class Session(ABC):
                 self._follow_orders()
 
     def work(self) -> bool:
-        """Push or compute once. False if there is nothing to do until the server sends more."""
+        """Whether a push was due."""
         if clock.now() - self._reported_at >= self._report_seconds:
             self.report()
         self._follow_orders()
-        exchange = self._exchange
-        if exchange.orders is None or exchange.term is None or self._replica.version is None:
+        if self.orders is None or self._exchange.generation is None or self._replica.version is None:
             return False
         try:
             self._replica.check_pushes()
-            if not self._is_push_due(exchange.orders):
-                return self._train(exchange.orders)
-            exchange.push()
+            if not self._is_push_due(self.orders):
+                return False
+            self._exchange.push_in_turn()
         except NonFiniteError:
             self._give_up_on_weights()
         return True
@@ -97,70 +227,95 @@ class Session(ABC):
     def flush(self, order: messages.Flush = _OWN_FLUSH) -> None:
         """Push everything, the remainder too. It then waits to be restarted."""
         before = self.meter.totals["compressed_bytes"]
-        self._settle()
+        self._hooks.settle()
         try:
             self._exchange.flush(order.free_bytes)
         except NonFiniteError:
             self._give_up_on_weights()
-        if (term := self._exchange.term) is not None:
+        if (generation := self._exchange.generation) is not None:
             if names := self._replica.frozen.changed(thorough=True):
                 self._tell_of_change(names, with_values=True)
-            self._send(messages.Flushed(term), self._last_digits())
+            self._send(messages.Flushed(generation), self._hooks.last_digits())
         self._drop_work()
         self.flushed_bytes = int(self.meter.totals["compressed_bytes"] - before)
 
     def report(self) -> None:
         self._reported_at = clock.now()
-        report = self._make_report(self.meter.take("server"), self.meter.traffic.arrivals.take_bursts())
+        report = self._hooks.make_report(self.meter.take("server"), self.meter.traffic.arrivals.take_bursts())
         self._send(msgspec.structs.replace(report, busy_cores=self.meter.busy_cores()))
 
-    @abstractmethod
-    def _train(self, orders: messages.Orders) -> bool:
-        """As `work`, when no push is due."""
+    def salvage(self) -> None:
+        """The connection broke. Others will do the leased batches again, so work that includes any is not kept."""
+        exchange = self._exchange
+        if self._has_begun:
+            self._own.unsettled = len(exchange.own_steps) + self._replica.own_steps_in_flight
+            is_kept = exchange.generation is not None and not exchange.unpushed
+            self._own.unsent = (self._replica.unsent(), exchange.own_steps) if is_kept else None
 
-    @abstractmethod
-    def _make_report(self, figures: Figures, bursts: list[messages.Burst]) -> messages.Report: ...
-
-    @abstractmethod
-    def _settle(self) -> None:
-        """Account for the batch that is under way, before a flush."""
-
-    def _last_digits(self) -> list[Buffer]:
-        """A job's optimizer steps in fp32, so it has none."""
+    def transfers(self) -> list[Transfer]:
+        if pulled := self._link.arriving(self._peer, Lane.PULL):
+            return [Transfer("pulling the model", *pulled)]
+        unsent = int(self.meter.totals["compressed_bytes"]) - self.meter.traffic.confirmed(Lane.MODEL)
+        if self.flushed_bytes and unsent > 0:
+            return [Transfer("sending the remainder", max(0, self.flushed_bytes - unsent), self.flushed_bytes)]
         return []
 
+    # Orders
+
+    @property
+    def _is_under_way(self) -> bool:
+        has_weights = self._exchange.generation is not None and self._replica.version is not None
+        return has_weights and self.orders is not None and not self.orders.is_paused
+
+    @property
+    def _awaits_edit(self) -> bool:
+        """No push may follow an edit until that is in the replica: it would add older steps to the edited weights."""
+        return self._proposed > (self.orders.settled_edit if self.orders else 0)
+
+    def _counts(self, lease: Lease | None) -> bool:
+        generation = self._exchange.generation
+        return generation is not None and (lease is None or lease.generation == generation)
+
     def _is_push_due(self, orders: messages.Orders) -> bool:
-        exchange = self._exchange
-        if orders.until is not None:
-            return bool(exchange.unpushed) and min(self._leases, default=orders.until) >= orders.until
-        return exchange.is_due or (
-            (self._must_push or orders.is_paused) and exchange.has_unpushed and exchange.is_clear
-        )
+        if orders.round_end is not None:
+            return self._exchange.has_unpushed and not self.has_lease
+        return not self._awaits_edit and self._exchange.is_due(is_asked=self._must_push or orders.is_paused)
 
     def _follow_orders(self) -> None:
         while heard := self._exchange.next_message():
             self._obey(*heard)
         if not self._replica.view.agrees():
             self._ask_for_a_pull()
+        if self._held_flush and not self._awaits_edit:
+            order, self._held_flush = self._held_flush, None
+            self.flush(order)
+        if not self._has_begun and self._is_under_way:  # not earlier: another worker may yet bring a later view
+            self._has_begun = True
+            if self._own.unsent:
+                self._exchange.take_up(*self._own.unsent)
+            self._own.unsent, self._own.unsettled = None, 0
 
     def _obey(self, message: messages.Message, body: memoryview) -> None:
         match message:
             case messages.Contents():
                 self._drop_work()
                 self._replica.view.agrees(wait=True)  # whatever the answer, the pull replaces it
-                self._replica.version = None
+                self._replica.take_version(None)
                 self._send(messages.Want(message.version, self._replica.differing(body)))
             case messages.Pull():
                 if not self._replica.load(message, body):
                     self._ask_for_a_pull()
                 self.report()
             case messages.Orders():
-                self._exchange.orders = message
+                self._exchange.follow(message)
             case messages.Restart() if not self._is_parked:
                 self._drop_work()
-                self._replica.restart()
-                self._exchange.term, self.flushed_bytes = message.term, 0
-                self._send(messages.Ready(message.term))
+                self._exchange.restart(message.generation)
+                self.flushed_bytes = 0
+                self._send(messages.Ready(message.generation))
+                self._hooks.on_restarted()
+            case messages.Flush(is_final=True) if self._awaits_edit and self._exchange.generation is not None:
+                self._held_flush = message
             case messages.Flush(is_final=True):
                 self.flush(message)
             case messages.Flush():
@@ -169,7 +324,7 @@ class Session(ABC):
                 if not isinstance(state := decode_batch(body) if len(body) else {}, dict):
                     raise PeerError("the modules' extra state is not a dict")
                 self._replica.extra.write(state)
-                self._replica.extra.turn(message.knobs)
+                self._replica.extra.set_attributes(message.attributes)
 
     def _tell_of_change(self, names: list[str], with_values: bool) -> None:
         layout, self._is_parked = self._replica.layout, True
@@ -179,20 +334,18 @@ class Session(ABC):
     def _ask_for_a_pull(self) -> None:
         log.warning("this worker's view differs from the server's; pulling it again")
         self._drop_work()
-        self._replica.version = None
+        self._replica.take_version(None)
         self._send(messages.Diverged())
 
     def _give_up_on_weights(self) -> None:
-        term = self._exchange.term or 0
-        self._send(messages.Failed(term, self._last_number, _NOT_FINITE, spoiled=True, is_not_finite=True))
-        self._give_up_work()
-
-    def _give_up_work(self) -> None:
-        self._drop_work()
+        place = (self._exchange.generation or 0, self._last_number)
+        self.note_failed(messages.Failed(*place, _NOT_FINITE, spoiled=True, is_not_finite=True))
+        self._hooks.on_not_finite()
 
     def _drop_work(self) -> None:
         self._exchange.drop_work()
-        self._leases, self._must_push = {}, False
+        self._leases, self._lease_bytes, self._must_push, self._held_flush = {}, {}, False, None
+        self._hooks.on_work_dropped()
 
 
 def _figures_line(figures: messages.RunFigures, batches: int) -> str:

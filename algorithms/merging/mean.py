@@ -6,8 +6,8 @@ from torch import Tensor
 
 from gradwire.algorithms.merging.merge import Merge, Zeros
 from gradwire.compression.delta import Delta, SparseDelta
-from gradwire.core.model.weighted_sum import RelativeWeights
 from gradwire.core.plan import Plan
+from gradwire.core.tensors.weighted_sum import RelativeWeights
 
 
 class Mean(Merge):

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from gradwire.core.model.norms import unread_norm
-from gradwire.core.model.transfer import read_numbers
+from gradwire.core.tensors.norms import unread_norm
+from gradwire.core.tensors.transfer import read_numbers
 
 _TOLERANCE = 2.2  # times the usual norm; less holds back sound runs
 _MOST_COUNTED = 1.5  # times the usual norm, so that a slow runaway does not become usual

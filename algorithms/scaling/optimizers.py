@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gradwire.algorithms.scaling.brake import Brake
-from gradwire.core.job.rates import Adaptation, Group, Override, innermost, scaled_rates, wrapped_by
+from gradwire.core.optimizers.rates import Adaptation, Group, Override, innermost, scaled_rates, wrapped_by
 from gradwire.core.plan import Scale
 
 _LEAST_GAIN = 0.25  # under the brake; workers that stray are unstable at about that much of one machine's limit

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradwire.core.errors import UsageError
-from gradwire.core.job.credentials import has_secret_name, holds_secret
-from gradwire.core.job.modules import find_imports
-from gradwire.core.job.project import Choice, Tree, relative
-from gradwire.core.job.reach import worker_code
-from gradwire.core.job.sought import find_sought
 from gradwire.core.job.source import JobSource
-from gradwire.core.job.withheld import Withheld, spellings
+from gradwire.core.project.credentials import has_secret_name, holds_secret
+from gradwire.core.project.folder import Choice, Tree, relative
+from gradwire.core.project.modules import find_imports
+from gradwire.core.project.reach import worker_code
+from gradwire.core.project.sought import find_sought
+from gradwire.core.project.withheld import Withheld, spellings
 from gradwire.core.text import format_bytes
 
 MAX_BUNDLE_BYTES = 32 * 10**6

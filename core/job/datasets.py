@@ -20,8 +20,8 @@ from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.definition import Job
 from gradwire.core.job.seeding import seed_everything
 from gradwire.core.job.user_code import user_code
-from gradwire.core.model.tensors import raw_bytes
-from gradwire.core.model.tree import flatten, map_leaves
+from gradwire.core.tensors.raw import raw_bytes
+from gradwire.core.tensors.tree import flatten, map_leaves
 
 _FINGERPRINT_SECONDS = 1.0
 _FINGERPRINT_TRIES = 3

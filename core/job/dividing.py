@@ -13,7 +13,7 @@ from gradwire.core.job.loss import prepare, score, without_training
 from gradwire.core.job.seeding import seed_everything
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.modes import modes_kept
-from gradwire.core.model.tree import map_leaves, map_tensors
+from gradwire.core.tensors.tree import map_leaves, map_tensors
 
 COUPLED = (
     "the loss of a batch is not the mean of its parts' losses, so computing it in parts would train another model. "

@@ -14,8 +14,8 @@ from typing import Any
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job.definition import Job
-from gradwire.core.job.project import relative
-from gradwire.core.job.withheld import FILE_NAME, Withheld, spellings
+from gradwire.core.project.folder import relative
+from gradwire.core.project.withheld import FILE_NAME, Withheld, spellings
 from gradwire.core.text import command_line, printable
 
 _IN_A_WORKER = ("model", "loss", "optimizer", "transform", "metrics", "after_step")

@@ -19,8 +19,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job.definition import Job
-from gradwire.core.model.transfer import to_device
-from gradwire.core.model.tree import map_leaves
+from gradwire.core.tensors.transfer import to_device
+from gradwire.core.tensors.tree import map_leaves
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from gradwire.core.errors import UsageError
 from gradwire.core.job.arguments import typed_arguments
 from gradwire.core.job.definition import Job
 from gradwire.core.job.lookout import Lookout
-from gradwire.core.job.modules import find_imports, locate, text_digest
-from gradwire.core.job.reads import Reads
 from gradwire.core.job.user_code import user_code
+from gradwire.core.project.modules import find_imports, locate, text_digest
+from gradwire.core.project.reads import Reads
 from gradwire.core.text import suggestion
 
 BUILT_IN = ("text", "fashion")
@@ -39,15 +39,15 @@ class JobSource:
     lookout: Lookout | None = None  # if the files were sent from elsewhere
 
     @property
-    def is_for_scripts(self) -> bool:
-        """There is no job: the model and the loop are the workers' own."""
-        return self.definition is None
+    def has_job(self) -> bool:
+        """With none, the model and the loop are the workers' own."""
+        return self.definition is not None
 
     @property
     def argument(self) -> str:
         """How to name this job on a command line."""
         if self.path is None:
-            return "" if self.is_for_scripts else "JOB"
+            return "JOB" if self.has_job else ""
         return self.name if self.path.parent == _JOBS_FOLDER else str(self.path)
 
     def build(self, args: Mapping[str, str]) -> Job:

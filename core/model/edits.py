@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradwire.core.errors import PeerError
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.tensors import Buffer, from_raw_bytes, raw_bytes
+from gradwire.core.tensors.raw import Buffer, from_raw_bytes, raw_bytes
 
 _FITTED_VALUES = 4096
 

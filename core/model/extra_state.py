@@ -1,7 +1,7 @@
 """What a model holds besides tensors.
 
-Extra state is what `get_extra_state` gives. It has no mean, so the latest worker's stands. Knobs are plain attributes,
-such as a temperature, and `requires_grad`. They travel only when a step hook turns them on the server.
+Extra state is what `get_extra_state` gives. It has no mean, so the latest worker's stands. Plain attributes,
+such as a temperature or `requires_grad`, travel only when a step hook sets them on the server.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from torch import nn
 
 from gradwire.core.errors import UsageError
 from gradwire.core.model.layout import plain_name
-from gradwire.core.model.tree import flatten, map_tensors
+from gradwire.core.tensors.tree import flatten, map_tensors
 
 
 class ExtraState:
@@ -33,14 +33,14 @@ class ExtraState:
         """By its key in the state dict."""
         return {key: module.get_extra_state() for key, module in self._owners.items()}
 
-    def knobs(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         held = ((name, key, value) for name, holder in self._holders().items() for key, value in vars(holder).items())
         plain = {f"{n}:{key}": v for n, key, v in held if type(v) in (bool, int, float, str) and key[0] != "_"}
         return plain | {f"{name}:requires_grad": p.requires_grad for name, p in self._model.named_parameters()}
 
-    def turn(self, knobs: Mapping[str, Any]) -> None:
-        holders = self._holders() if knobs else {}
-        for place, value in knobs.items():
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        holders = self._holders() if attributes else {}
+        for place, value in attributes.items():
             name, _, key = place.rpartition(":")
             if name in holders and not key.startswith("_") and not callable(getattr(holders[name], key, None)):
                 setattr(holders[name], key, value)

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from gradwire.core.errors import PeerError
-from gradwire.core.model.checksum import BLOCK
+from gradwire.core.tensors.checksum import BLOCK
 
 Shapes = tuple[tuple[int, ...], ...]
 

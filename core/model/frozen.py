@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradwire.core import clock
 from gradwire.core.errors import UsageError
 from gradwire.core.model.layout import Layout, plain_name
-from gradwire.core.model.tensors import octets
+from gradwire.core.tensors.raw import octets
 
 _SHARE_OF_TIME = 0.005
 _FREE_SECONDS = 2e-4

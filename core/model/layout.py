@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.core.errors import PeerError, UsageError
-from gradwire.core.model.tensors import DTYPES, Buffer, copy_into, digest, dtype_name, from_raw_bytes
+from gradwire.core.tensors.raw import DTYPES, Buffer, copy_into, digest, dtype_name, from_raw_bytes
 
 Kind = Literal["trained", "frozen", "tied", "buffer"]
 

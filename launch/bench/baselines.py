@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradwire.algorithms.lockstep import Lockstep
+from gradwire.algorithms.modes.lockstep import Lockstep
 from gradwire.algorithms.scaling.gain import Gain
 from gradwire.algorithms.scaling.noise import NoiseMeter
 from gradwire.algorithms.scaling.optimizers import Scaler
@@ -26,18 +26,18 @@ from gradwire.core.job.datasets import Data
 from gradwire.core.job.definition import Job
 from gradwire.core.job.schedule import rate_factor
 from gradwire.core.job.seeding import derive_seed, load_seed
-from gradwire.core.job.stepper import Stepper
 from gradwire.core.model.layout import Layout, move_model
 from gradwire.core.model.weights import Weights
+from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.plan import Plan
 from gradwire.core.settings.declared import Settings
 from gradwire.core.settings.values import link_figures
-from gradwire.server.data.feeder import Feeder
-from gradwire.server.model.directions import sketch_of
+from gradwire.server.data.feeder import DataShape, Feeder
+from gradwire.server.guard.directions import sketch_of
+from gradwire.server.job.model_copy import ModelCopy
+from gradwire.server.job.validation import Validator
 from gradwire.server.model.global_model import ModelValues
-from gradwire.server.model_copy import ModelCopy
-from gradwire.server.validation import Validator
-from gradwire.worker.engine import Result, TorchEngine
+from gradwire.worker.job.engine import Result, TorchEngine
 
 POWER_SGD_RANK = 4
 _BACKWARD_SHARE = 2 / 3  # of a step; DDP's all-reduce runs beside it
@@ -114,13 +114,11 @@ def all_reduce_step_seconds(step_seconds: float, size: int, ranks: int, link: st
 
 def _results(job: Job, weights: Weights, seed: int) -> Iterator[Result]:
     data, engine = Data(job, "train", seed), TorchEngine(job, weights, weights.device, Settings())
-    feeder = Feeder(job, data, seed, epochs=None)
-    for ticket in itertools.chain.from_iterable(feeder.take()[0] for _ in itertools.count()):
-        place = (ticket.epoch, ticket.index)
-        batch = (
-            ticket.content if ticket.indices is None else data.batch(ticket.indices.tolist(), load_seed(seed, *place))
-        )
-        yield engine.compute(batch, ticket.samples, derive_seed(seed, "compute", *place))
+    feeder = Feeder(DataShape.of(job, data), seed, epochs=None)
+    for ref in itertools.chain.from_iterable(feeder.take()[0] for _ in itertools.count()):
+        place = (ref.epoch, ref.index)
+        batch = ref.content if ref.indices is None else data.batch(ref.indices.tolist(), load_seed(seed, *place))
+        yield engine.compute(batch, ref.samples, derive_seed(seed, "compute", *place))
 
 
 def _flat(result: Result, pieces: Sequence[Tensor]) -> Tensor:

@@ -23,13 +23,13 @@ import msgspec
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.source import open_job
-from gradwire.core.model.devices import pick_device, usable_cores
+from gradwire.core.processes import NO_RESTARTS
 from gradwire.core.settings.declared import read_settings
+from gradwire.core.tensors.devices import pick_device, usable_cores
 from gradwire.launch.bench import baselines
 from gradwire.launch.bench.workloads import Workload
+from gradwire.launch.processes.threads import cpu_threads
 from gradwire.launch.serving import serve
-from gradwire.launch.threads import cpu_threads
-from gradwire.server.data.loading import NO_RESTARTS
 from gradwire.simulation.run import FAST_LINK, simulate
 
 Entrant = Literal["one machine", "gradwire", "gradwire, real", "DDP", "PowerSGD", "one machine, real"]

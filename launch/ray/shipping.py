@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.core.errors import UsageError
-from gradwire.core.job.credentials import has_secret_name, holds_secret
-from gradwire.core.job.project import NOT_THE_JOBS, RUN_OR_ENVIRONMENT_MARKS, Choice, Tree, relative
 from gradwire.core.job.source import BUILT_IN, JobSource
-from gradwire.core.job.withheld import Withheld
+from gradwire.core.project.credentials import has_secret_name, holds_secret
+from gradwire.core.project.folder import NOT_THE_JOBS, RUN_OR_ENVIRONMENT_MARKS, Choice, Tree, relative
+from gradwire.core.project.withheld import Withheld
 from gradwire.core.settings.declared import Settings
 
 _MAY_HOLD_SECRETS = ("", ".py", ".ipynb", ".sh", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt")

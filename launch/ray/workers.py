@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from gradwire.core.errors import UsageError
 from gradwire.core.files import replacing
-from gradwire.core.job.withheld import FILE_NAME
+from gradwire.core.project.withheld import FILE_NAME
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.processes.children import OnLine, start_child
 from gradwire.launch.processes.restarts import Exit

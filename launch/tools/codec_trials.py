@@ -20,19 +20,19 @@ from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.job.building import build_model
 from gradwire.core.job.datasets import Data
-from gradwire.core.job.rates import scaled_rates
 from gradwire.core.job.source import JobSource
-from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
-from gradwire.core.model.devices import pick_device
 from gradwire.core.model.layout import Layout, move_model
-from gradwire.core.model.transfer import on_gpu
 from gradwire.core.model.weights import Weights
+from gradwire.core.optimizers.rates import scaled_rates
+from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.settings.declared import Settings
+from gradwire.core.tensors.devices import pick_device
+from gradwire.core.tensors.transfer import on_gpu
+from gradwire.launch.processes.threads import cpu_threads
 from gradwire.launch.serving import serve
-from gradwire.launch.threads import cpu_threads
-from gradwire.server.data.feeder import Feeder
-from gradwire.worker.engine import TorchEngine
+from gradwire.server.data.feeder import DataShape, Feeder
+from gradwire.worker.job.engine import TorchEngine
 
 CODECS = (
     "none",
@@ -81,15 +81,15 @@ def _real_vectors(source: JobSource, settings: Settings) -> tuple[dict[str, Tens
     layout, data = Layout(model), Data(job, "train", settings.seed)
     weights = Weights(layout, device)
     stepper, engine = Stepper(job, model, weights), TorchEngine(job, weights, device, settings)
-    feeder = Feeder(job, data, settings.seed, epochs=None)
-    tickets = itertools.chain.from_iterable(feeder.take()[0] for _ in itertools.count())
+    feeder = Feeder(DataShape.of(job, data), settings.seed, epochs=None)
+    refs = itertools.chain.from_iterable(feeder.take()[0] for _ in itertools.count())
     gradient, before = torch.zeros(layout.size, device=device), weights.read()
-    for step, ticket in enumerate(itertools.islice(tickets, _WARM_STEPS + LOCAL_STEPS)):
+    for step, ref in enumerate(itertools.islice(refs, _WARM_STEPS + LOCAL_STEPS)):
         if step == _WARM_STEPS:
             before = weights.read()
-        batch = ticket.content if ticket.indices is None else data.batch(ticket.indices.tolist(), step)
+        batch = ref.content if ref.indices is None else data.batch(ref.indices.tolist(), step)
         with user_code("a training step"):
-            result = engine.compute(batch, ticket.samples, step)
+            result = engine.compute(batch, ref.samples, step)
             for piece, found in zip(layout.split(gradient), result.gradients, strict=True):
                 piece.zero_() if found is None else piece.copy_(found.to_dense())
             stepper.step(result.gradients, functools.partial(scaled_rates, factor=min(1.0, (step + 1) / _WARM_STEPS)))

@@ -16,8 +16,8 @@ from gradwire.core.settings.declared import Settings
 from gradwire.core.text import format_duration
 from gradwire.monitor.page import render_page
 from gradwire.protocol import messages
-from gradwire.protocol.dialer import Dialer
 from gradwire.protocol.endpoint import Opened, Received
+from gradwire.protocol.sockets.dialer import Dialer
 from gradwire.protocol.tokens import Token
 from gradwire.server.stats.replay import load_snapshot
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradwire.core.job.definition import Job
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.tree import flatten
+from gradwire.core.tensors.tree import flatten
 from gradwire.protocol.batches import encode_batch
 
 _LEAST_NOTABLE_VALUES = 2048

@@ -19,29 +19,32 @@ from gradwire.core.settings.declared import Settings
 from gradwire.core.text import format_duration, printable
 from gradwire.protocol import messages
 from gradwire.protocol.arrivals import filler
-from gradwire.server.control import levelling, pacing
-from gradwire.server.control.actions import Outbox
 from gradwire.server.control.bookmarks import make_bookmark
-from gradwire.server.control.downlink import Downlink
-from gradwire.server.control.edits import Edits
-from gradwire.server.control.failures import Failures
-from gradwire.server.control.leasing import Caching, Leaser
-from gradwire.server.control.membership import Identity, Membership
-from gradwire.server.control.phase import NEW_LAYOUT, Lifecycle, Phase
-from gradwire.server.control.pushes import Pushes
-from gradwire.server.control.rounds import Rounds
-from gradwire.server.control.scripts import Scripts
-from gradwire.server.control.sites import Sites
-from gradwire.server.control.spares import Spares
-from gradwire.server.control.steering import Steering
-from gradwire.server.control.workers import Workers, WorkerState
-from gradwire.server.data.ledger import Ledger, Ticket
+from gradwire.server.control.members.downlink import Downlink
+from gradwire.server.control.members.membership import Identity, Membership
+from gradwire.server.control.members.spares import Spares
+from gradwire.server.control.planning.replanning import Replanner
+from gradwire.server.control.pushing import levelling
+from gradwire.server.control.pushing.edits import Edits
+from gradwire.server.control.pushing.pushes import Pushes
+from gradwire.server.control.pushing.rounds import Rounds
+from gradwire.server.control.state import pacing
+from gradwire.server.control.state.actions import Outbox
+from gradwire.server.control.state.phase import NEW_LAYOUT, Lifecycle, Phase
+from gradwire.server.control.state.workers import Workers, WorkerState
+from gradwire.server.control.work import loops
+from gradwire.server.control.work.failures import Failures
+from gradwire.server.control.work.leasing import Caching, Leaser
+from gradwire.server.control.work.loops import Loops
+from gradwire.server.control.work.sites import Sites
+from gradwire.server.data.ledger import BatchRef, Ledger
 from gradwire.server.data.progress import Progress
 from gradwire.server.model import requests
 from gradwire.server.model.update_log import UpdateLog
 
 TICK_SECONDS = 0.25
 _ASLEEP_SECONDS = 2.0
+_DEADLINE_MARGIN_SECONDS = 3.0
 _NOTABLE_IDLE_SHARE = 0.1
 EDITS_IN_ASYNC = (
     "a forward pass changes trained weights, and in async mode every worker's change would be added up: "
@@ -65,7 +68,7 @@ class Coordinator:
     ) -> None:
         """`returning` workers were in the run a moment ago. It waits a while for them, in place of --min-workers."""
         self._returning, self._gathering_since = returning, 0.0
-        self.most_workers = math.inf  # that can still come
+        self._most_workers = math.inf  # that can still come
         self._settings, self._model, self._identity, self.progress = settings, model, identity, progress
         self.lifecycle = lifecycle = Lifecycle()
         self.workers, self.ledger, self.outbox = workers, ledger, outbox = Workers(), Ledger(), Outbox()
@@ -77,28 +80,37 @@ class Coordinator:
             progress.load_state_dict(state, settings.max_time)
             ledger.load_state_dict(state["ledger"])
         self.rounds = Rounds(log.version, outbox)
-        self.steering = Steering(
+        self.replanner = Replanner(
             settings, model, workers, ledger, progress, caching is not None, identity.cores, outbox
         )
         self._failures = Failures(settings.skip_batches, workers, ledger, outbox)
         self._downlink = Downlink(log, model.pull_bytes, workers, outbox)
         self._leaser = Leaser(caching, workers, ledger, progress, self._failures, log, outbox)
-        parts = (self.steering, self._leaser, self._failures, self.rounds)
+        parts = (self.replanner, self._leaser, self._failures, self.rounds, self._sites)
         self._pushes = Pushes(model.fragments, lifecycle, workers, ledger, progress, *parts, log, outbox)
         self._membership = Membership(
-            identity, lifecycle, workers, ledger, *parts[:2], self._pushes, self._downlink, self._sites, outbox
+            identity,
+            lifecycle,
+            workers,
+            ledger,
+            *parts[:2],
+            self._pushes,
+            self._downlink,
+            self._sites,
+            self._edits,
+            outbox,
         )
-        self._scripts = Scripts(workers, ledger, outbox)
-        self._spares = Spares(settings, workers, self.steering, self._membership, outbox)
+        self._loops = Loops(workers, ledger, outbox)
+        self._spares = Spares(settings, workers, self.replanner, self._membership, outbox)
 
     # What the server asks
 
     @property
     def plan(self) -> Plan:
-        return self.steering.plan
+        return self.replanner.plan
 
     @property
-    def wants_tickets(self) -> bool:
+    def wants_batches(self) -> bool:
         return not self.ledger.exhausted and self.ledger.waiting < 16 + 2 * len(self.workers.by_peer)
 
     @property
@@ -106,7 +118,7 @@ class Coordinator:
         return min(self._pushes.next_deadline, self._ticked_at + TICK_SECONDS)
 
     @property
-    def flush_seconds(self) -> float:
+    def _flush_seconds(self) -> float:
         return pacing.flush_seconds(self.plan, self.workers, self._model.size)
 
     @property
@@ -117,8 +129,8 @@ class Coordinator:
         if not self.lifecycle.has_started:
             is_patient = self._now - self._gathering_since < self._settings.timeout
             wanted = self._settings.min_workers if self._returning is None else self._returning * is_patient
-            missing = int(max(1, min(wanted or 1, self.most_workers))) - sum(
-                w.term.is_present or bool(w.script and w.script.is_finished) for w in self.workers.all
+            missing = int(max(1, min(wanted or 1, self._most_workers))) - sum(
+                w.status.is_present or w.loop.is_finished for w in self.workers.all
             )
             return f"{missing} more worker{'s' * (missing > 1)}" if missing > 0 else ""
         if self.lifecycle.is_paused and not self.lifecycle.awaited:
@@ -132,18 +144,18 @@ class Coordinator:
     def state_dict(self) -> dict[str, Any]:
         """It matches the global model as of its last answer, since a push counts only when its round has closed."""
         times = {"train_seconds": self.train_seconds, **self.progress.state_dict(self._settings.max_time)}
-        sites = self._sites.state_dict({w.id for w in self.workers.all}) if self._identity.is_for_scripts else {}
+        sites = self._sites.state_dict({w.id for w in self.workers.all})
         return {"rounds": self.rounds.applied, **times, "ledger": self.ledger.state_dict(), **sites}
 
     def is_behind(self, version: int | None, done: int) -> bool:
         """Whether a script's view holds work that this server lost when it was killed."""
-        is_open = self._identity.is_for_scripts and self.lifecycle.phase in (Phase.GATHERING, Phase.TRAINING)
+        is_open = not self._identity.has_job and self.lifecycle.phase in (Phase.GATHERING, Phase.TRAINING)
         return is_open and (version or 0) > self.rounds.applied and done >= max(1, self.ledger.done)
 
     # Events
 
-    def supply(self, tickets: list[Ticket], exhausted: bool) -> None:
-        self.ledger.supply(tickets, exhausted)
+    def supply(self, batches: list[BatchRef], exhausted: bool) -> None:
+        self.ledger.supply(batches, exhausted)
         self._leaser.wake_all()
 
     def join(self, peer: int, request: messages.Join, now: float, guest: str | None = None) -> WorkerState | None:
@@ -154,27 +166,24 @@ class Coordinator:
         return worker
 
     def leave(self, peer: int, reason: str) -> None:
-        if (worker := self.workers.by_peer.get(peer)) and worker.script:
-            self._sites.note_broken(worker.script, self._now)
+        if worker := self.workers.by_peer.get(peer):
+            self._sites.note_broken(worker, self._now)
         self._membership.remove(peer, reason)
 
     def hear(self, peer: int, message: messages.Message, body: memoryview, now: float) -> None:
         if (worker := self.workers.by_peer.get(peer)) is None:
             return
         self._pass_time(now)
-        term = worker.term
+        status = worker.status
         match message:
             case messages.Computed():
                 if worker.timing.time_step(message.seconds, message.batch_bytes):
                     self.workers.refresh()
-                self.steering.scaling.note_batch(worker, message, self.plan)
-                if worker.script:
-                    self._scripts.note_step(worker, worker.script, message)
-                    self._sites.note_step(worker, worker.script, message)
+                self.replanner.scaling.note_batch(worker, message, self.plan)
+                self._loops.note_step(worker, message)
+                self._sites.note_step(worker, message)
                 if not message.own_samples:
                     self._leaser.note_computed(worker, message, now)
-                if worker.script and (evidence := self._scripts.judge_loss(worker, worker.script, message)):
-                    self._membership.set_aside(worker, evidence, is_harmful=True)
             case messages.Push():
                 self._on_push(worker, message, body)
             case messages.Arrived():
@@ -182,11 +191,11 @@ class Coordinator:
                 self._membership.catch_up(worker, now)
             case messages.Want():
                 self._downlink.send_pull(worker, message)
-            case messages.Ready() if message.term == term.number and not term.is_ready:
+            case messages.Ready() if message.generation == status.generation and not status.is_ready:
                 self._membership.confirm_ready(worker, now)
-            case messages.Failed() if message.term == term.number:
+            case messages.Failed() if message.generation == status.generation:
                 self._on_failed(worker, message)
-            case messages.Flushed() if message.term == term.number:
+            case messages.Flushed() if message.generation == status.generation:
                 self._pushes.note_flushed(worker)
                 self._membership.restart(worker, "it flushed", now)
             case messages.Diverged():
@@ -197,14 +206,14 @@ class Coordinator:
                 if not len(body):
                     self._membership.restart(worker, "frozen weights thawed on it", now)
                 self.lay_out_anew(keeps_round=True)
-            case messages.WantBatches() if worker.script:
-                self._scripts.want(worker.script, message.epochs)
+            case messages.WantBatches():
+                self._loops.want(worker.loop, message.epochs)
                 self._leaser.wake(worker)
-            case messages.Edit() if worker.script:
+            case messages.Edit():
                 self._edits.take(worker, message, body, self.plan.local_steps)
-            case messages.Finished() if worker.script:
-                self._scripts.finish(worker.script)
-                self._sites.note_finished(worker.script)
+            case messages.Finished():
+                self._loops.finish(worker.loop)
+                self._sites.note_finished(worker)
                 self._membership.restart(worker, "it finished", now, is_present=False)
             case messages.Goodbye():
                 self._membership.dismiss(worker, "it said goodbye")
@@ -218,10 +227,10 @@ class Coordinator:
                 if answer.refusal is None:
                     self._membership.accept_push(held.worker, held.age)
                     if answer.doubt:
-                        self._scripts.note_stray(held.worker, answer.doubt)
+                        self.outbox.add(events.Notice(answer.doubt))
                 elif answer.is_harmful:
                     self._membership.set_aside(held.worker, answer.refusal, is_harmful=True)
-                elif held.push.term == held.worker.term.number:
+                elif held.push.generation == held.worker.status.generation:
                     self._membership.refuse_push(held.worker, held.age, answer.refusal, now, is_faulty=True)
             case requests.RoundClosed():
                 self._pushes.on_closed(answer)
@@ -237,8 +246,7 @@ class Coordinator:
             case requests.EditApplied(publication=None):
                 self.bar(self._edits.on_answered(None), f"its edit of the weights was refused: {answer.refusal}")
             case requests.EditApplied(publication=requests.Publication() as publication):
-                self.rounds.applied += 1
-                self._edits.on_answered(self.rounds.applied)
+                self._edits.on_answered(self.rounds.count_edit())
                 self._downlink.publish(self.rounds.applied, publication, {}, self._bookmark())
                 self._membership.catch_all_up(now)
             case requests.ViewCopy():
@@ -258,8 +266,12 @@ class Coordinator:
     def note_unreadable(self, peer: int, lease: messages.Lease, reason: str) -> None:
         """The server could not load this lease's batch, so no other worker would fare better."""
         worker = self.workers.by_peer.get(peer)
-        if worker and worker.term.number == lease.term and (ticket := self._leaser.release(worker, lease.number)):
-            self._judge_batch(ticket, self.workers.present, f"cannot be read: {reason}")
+        if (
+            worker
+            and worker.status.generation == lease.generation
+            and (batch := self._leaser.release(worker, lease.number))
+        ):
+            self._judge_batch(batch, self.workers.present, f"cannot be read: {reason}")
 
     def stop(self, outcome: str | GradwireError = "stopped") -> None:
         """The run ends after a flush. An error is raised only then, so that it costs no trained weights."""
@@ -280,9 +292,25 @@ class Coordinator:
     def pause(self, is_paused: bool) -> None:
         """Workers keep their leases and their remainders."""
         if is_paused != self.lifecycle.is_paused:
-            self.lifecycle.is_paused = is_paused
+            self.lifecycle.pause(is_paused)
             self.outbox.add(events.Paused(is_paused))
             self._membership.catch_all_up(self._now)
+
+    def expect_at_most(self, workers: float) -> None:
+        """So many can still come."""
+        self._most_workers = workers
+
+    def reserve_time(self, saving_seconds: float) -> None:
+        """--max-time includes the flush and the last files."""
+        if limit := self._settings.max_time:
+            self.progress.limit_time(limit - min(saving_seconds + self._flush_seconds, limit / 4))
+
+    def end_within(self, seconds: float) -> None:
+        """With a flush, if there is time for one."""
+        if seconds < math.inf and seconds <= _DEADLINE_MARGIN_SECONDS + 1.5 * self._flush_seconds:
+            self.stop()
+        if seconds <= 0 and self.seconds_ending > _DEADLINE_MARGIN_SECONDS:
+            self.skip_flush("the deadline left no time for the flush")
 
     def bar(self, worker: WorkerState, reason: str) -> None:
         self._membership.bar(worker, reason)
@@ -298,10 +326,10 @@ class Coordinator:
         if now - self._ticked_at >= TICK_SECONDS:
             self._tick()
         if self.lifecycle.phase is Phase.GATHERING and not self.waiting_for():
-            self._train(self.steering.propose(now, afresh=True) or self.plan)
+            self._train(self.replanner.propose(now, afresh=True) or self.plan)
         self._pushes.reopen_disowned()
         has_all = self.ledger.is_complete or self.ledger.done >= (self.progress.batches or math.inf)
-        are_finished = self._scripts.are_all_finished and not self._sites.may_return(self._settings.timeout, now)
+        are_finished = self._loops.are_all_finished and not self._sites.may_return(self._settings.timeout, now)
         if has_all or self.progress.is_out_of_time or (self.lifecycle.has_started and are_finished):
             self.stop("completed")
         is_flushed = self.lifecycle.phase in (Phase.SWITCHING, Phase.ENDING) and self._is_flushed()
@@ -309,23 +337,20 @@ class Coordinator:
             self._membership.catch_all_up(now)
         match self.lifecycle.phase:
             case Phase.TRAINING:
-                for worker in self._leaser.fill(self.plan, self._pushes.until, now):
+                for worker in self._leaser.fill(self.plan, self._pushes.round_end, now):
                     self.rounds.excuse(worker)
             case Phase.SWITCHING if is_flushed:
-                self._train(self.steering.proposed)
+                self._train(self.replanner.proposed)
             case Phase.ENDING if is_flushed and self._edits.is_idle:
                 self._end()
         self._pushes.close_due_rounds(now)
 
     def _end(self) -> None:
-        self.steering.scaling.tell(self.plan, self.steering.measured, self._now)
-        is_whole = self.ledger.done > 0
-        if self._identity.is_for_scripts:
-            self._sites.tell_of_lost_steps()
-            connected = {worker.script.index for worker in self.workers.all if worker.script}
-            has_gaps = not self.lifecycle.goes_on and self._sites.tell_of_gaps(connected)
-            is_whole &= not has_gaps and (self._pushes.has_moved or self._identity.first_version > 0)
-        self.lifecycle.end(is_whole)
+        self.replanner.scaling.tell(self.plan, self.replanner.measured, self._now)
+        self._sites.tell_of_lost_steps()
+        has_gaps = not self.lifecycle.goes_on and self._sites.tell_of_gaps({w.loop.index for w in self.workers.all})
+        has_trained = self.ledger.done > 0 and (self._pushes.has_moved or self._identity.first_version > 0)
+        self.lifecycle.end(is_whole=has_trained and not has_gaps)
 
     # Batches and pushes
 
@@ -334,31 +359,30 @@ class Coordinator:
             return
         worker.timing.note_activity(self._now)
         self._leaser.wake(worker)
-        if worker.script:
-            self._scripts.note_push(worker.script)
-            levelling.note_push(worker.script, push, self._model.fragments)
+        losses = loops.note_push(worker)
+        levelling.note_push(worker, push, self._model.fragments)
         if push.edited and self.plan.closing == "push":
             self.stop(UsageError(EDITS_IN_ASYNC))
         age, allowed = self._pushes.age_of(push), self._settings.staleness
-        if push.term != worker.term.number or not worker.term.is_ready:
+        if push.generation != worker.status.generation or not worker.status.is_ready:
             self.outbox.add(events.PushChecked(worker.name, False, age, "its leases had lapsed"))
         elif not push.is_final and age > pacing.allowed_staleness(worker, self.plan, self.workers, allowed):
             self._membership.refuse_push(worker, age, f"it is {age} rounds old", self._now, is_faulty=False)
         else:
             try:
-                self._pushes.take(worker, push, body, self._now)
+                self._pushes.take(worker, push, body, losses, self._now)
             except PeerError as error:
                 self._membership.refuse_push(worker, age, str(error), self._now, is_faulty=True)
 
     def _on_failed(self, worker: WorkerState, failure: messages.Failed) -> None:
         reason = printable(failure.reason, keep_lines=True)
-        if ticket := self._leaser.release(worker, failure.number):
+        if batch := self._leaser.release(worker, failure.number):
             worker.timing.note_activity(self._now)
             cause = (reason, failure.is_not_finite, failure.parameter and printable(failure.parameter))
-            self.outbox.add(events.BatchFailed(worker.name, ticket.epoch, ticket.index, *cause))
-            is_first = not self._failures.has_failed(ticket)
+            self.outbox.add(events.BatchFailed(worker.name, batch.epoch, batch.index, *cause))
+            is_first = not self._failures.has_failed(batch)
             self._judge_batch(
-                ticket,
+                batch,
                 [worker],
                 f"fails on every worker. On {worker.name}:\n{reason}",
                 reason if failure.is_mistake else None,
@@ -367,56 +391,56 @@ class Coordinator:
             if is_first and self._membership.strike(worker, verdict, is_harmful=failure.is_not_finite):
                 return
         if failure.is_not_finite:
-            self.steering.scaling.gain.back_off()
+            self.replanner.scaling.gain.back_off()
         if failure.spoiled:
             self._membership.restart(worker, "a batch failed on it", self._now)
 
     def _judge_batch(
-        self, ticket: Ticket, failed_on: Iterable[WorkerState], fault: str, mistake: str | None = None
+        self, batch: BatchRef, failed_on: Iterable[WorkerState], fault: str, mistake: str | None = None
     ) -> None:
         self._leaser.wake_all()
         try:
-            self._failures.judge(ticket, failed_on, fault, mistake)
+            self._failures.judge(batch, failed_on, fault, mistake)
         except GradwireError as error:
             self.stop(error)
 
     def _publish(self, publication: requests.Publication) -> None:
         included = self._pushes.on_published(self._now)
         self._downlink.publish(self.rounds.applied, publication, included, self._bookmark())
-        self._go_on(may_replan=self._pushes.until is None)
+        self._go_on(may_replan=self._pushes.round_end is None)
 
     def _bookmark(self) -> messages.Bookmark | None:
-        return make_bookmark(self.state_dict(), len(self.workers.by_peer)) if self._identity.is_for_scripts else None
+        """A job's run has none: a view lacks the state of the server's optimizer."""
+        return None if self._identity.has_job else make_bookmark(self.state_dict(), len(self.workers.by_peer))
 
     # Plans and flushes
 
     def _go_on(self, may_replan: bool) -> None:
         """Under the same plan or a better one. Local steps end with a flush."""
         if self.lifecycle.phase is Phase.TRAINING:
-            plan = self.steering.propose(self._now) if may_replan else None
+            plan = self.replanner.propose(self._now) if may_replan else None
             if plan and self.plan.payload == "change" and plan.payload == "gradient":
                 self._begin_flush()
             else:
                 if plan:
-                    self.steering.adopt(plan, self._now)
+                    self.replanner.adopt(plan, self._now)
                 self._pushes.open_lockstep_round(self._now)
         self._keep_level()
         self._membership.catch_all_up(self._now)
 
     def _keep_level(self) -> None:
-        if self._identity.is_for_scripts:
-            is_training = self.lifecycle.has_started and not self.lifecycle.is_paused
-            levelling.keep_level(self.workers, self.rounds, self.plan, self._settings.timeout, is_training, self._now)
+        is_training = self.lifecycle.has_started and not self.lifecycle.is_paused
+        levelling.keep_level(self.workers, self.rounds, self.plan, self._settings.timeout, is_training, self._now)
 
     def _train(self, plan: Plan) -> None:
         """A new mode restarts the workers: a lease could overtake new orders, but none is given during a restart."""
         is_new_mode = plan.payload != self.plan.payload
         self.lifecycle.train()
-        self.steering.adopt(plan, self._now)
+        self.replanner.adopt(plan, self._now)
         self._pushes.open_lockstep_round(self._now)
         for worker in self.workers.all:
-            if is_new_mode and worker.term.orders and not worker.term.is_stalled:
-                self._membership.restart(worker, "the mode changed", self._now, worker.term.is_present)
+            if is_new_mode and worker.status.orders and not worker.status.is_stalled:
+                self._membership.restart(worker, "the mode changed", self._now, worker.status.is_present)
         self._keep_level()
         self._membership.catch_all_up(self._now)
 
@@ -457,17 +481,17 @@ class Coordinator:
         now = self._ticked_at = self._now
         self.workers.refresh()
         for worker in self.workers.all if self.lifecycle.phase in (Phase.GATHERING, Phase.TRAINING) else ():
-            is_excused = self.lifecycle.is_paused or (worker.script and not self._scripts.holds_others_up(worker))
-            if is_excused or not pacing.owes_work(worker, self.plan, self._pushes.until):
+            is_excused = self.lifecycle.is_paused or self._loops.may_pause(worker)
+            if is_excused or not pacing.owes_work(worker, self.plan, self._pushes.round_end):
                 worker.timing.note_activity(now)
             is_overdue = now - worker.timing.active_at > pacing.patience(worker, self._settings.timeout)
             if is_overdue and len(self.workers.present) > 1:
                 self._membership.stall(worker)
-            if worker.term.is_ready and worker.timing.link.wants_probe(now):
+            if worker.status.is_ready and worker.timing.link.wants_probe(now):
                 self._start_probe(worker)
         self._go_on(may_replan=self.plan.closing == "deadline")  # a long round must not delay a better plan
         if self.lifecycle.phase is Phase.TRAINING and not self.lifecycle.is_paused:
-            self.steering.scaling.tell(self.plan, self.steering.measured, now)
+            self.replanner.scaling.tell(self.plan, self.replanner.measured, now)
             self._spares.review(now)
 
     def _start_probe(self, worker: WorkerState) -> None:

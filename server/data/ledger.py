@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
-class Ticket:
+class BatchRef:
     """One batch of the run."""
 
     number: int  # counted over all epochs
@@ -26,7 +26,7 @@ class Ticket:
     indices: NDArray[np.int64] | None = None
     content: Any = None  # a stream cannot be read again, so its batch stays here until it is done
 
-    def __lt__(self, other: Ticket) -> bool:
+    def __lt__(self, other: BatchRef) -> bool:
         return self.number < other.number
 
 
@@ -40,12 +40,12 @@ class Ledger:
         self.unleased = 0  # batches of scripts' own data
         self.waiting = 0
         self.out = 0
-        self.exhausted = False  # every ticket of the run has been supplied
+        self.exhausted = False  # every batch of the run has been supplied
         self._done: set[int] = set()  # beyond done_below
         self._supplied_below = 0
         self._epoch_starts = {0: 0}
-        self._fresh: dict[tuple[int, int], deque[Ticket]] = {}  # by (epoch, shard), in the epoch's order
-        self._returned: list[Ticket] = []  # a heap
+        self._fresh: dict[tuple[int, int], deque[BatchRef]] = {}  # by (epoch, shard), in the epoch's order
+        self._returned: list[BatchRef] = []  # a heap
         self._reopened: deque[int] = deque()  # in order
 
     @property
@@ -66,29 +66,29 @@ class Ledger:
 
     @property
     def restart_point(self) -> tuple[int, int]:
-        """The epoch from which tickets must be made again after a restart, and its first number."""
+        """The epoch from which batches must be made again after a restart, and its first number."""
         return max((epoch, first) for epoch, first in self._epoch_starts.items() if first <= self.done_below)
 
-    def supply(self, tickets: Iterable[Ticket], exhausted: bool) -> None:
-        for ticket in tickets:
-            self._epoch_starts[ticket.epoch] = ticket.number - ticket.index
-            self._supplied_below = ticket.number + 1
-            if ticket.number >= self.done_below and ticket.number not in self._done:
-                self._fresh.setdefault((ticket.epoch, ticket.shard), deque()).append(ticket)
+    def supply(self, batches: Iterable[BatchRef], exhausted: bool) -> None:
+        for batch in batches:
+            self._epoch_starts[batch.epoch] = batch.number - batch.index
+            self._supplied_below = batch.number + 1
+            if batch.number >= self.done_below and batch.number not in self._done:
+                self._fresh.setdefault((batch.epoch, batch.shard), deque()).append(batch)
                 self.waiting += 1
         self.exhausted = exhausted
         oldest = self.restart_point[0]
         self._epoch_starts = {epoch: first for epoch, first in self._epoch_starts.items() if epoch >= oldest}
 
-    def peek(self) -> Ticket | None:
+    def peek(self) -> BatchRef | None:
         """The next in order. Workers that kept to their own shards may give back later batches than any still fresh."""
         fresh = next(iter(self._fresh.values()), None)
         return min([*self._returned[:1], *([fresh[0]] if fresh else [])], default=None)
 
-    def peek_returned(self, acceptable: Callable[[Ticket], bool]) -> Ticket | None:
+    def peek_returned(self, acceptable: Callable[[BatchRef], bool]) -> BatchRef | None:
         return min(filter(acceptable, self._returned), default=None)
 
-    def peek_fresh(self, preference: Callable[[int], int] | None = None) -> Ticket | None:
+    def peek_fresh(self, preference: Callable[[int], int] | None = None) -> BatchRef | None:
         """From the earliest epoch: the next of the first shard with the lowest `preference`."""
         if not self._fresh:
             return None
@@ -97,49 +97,49 @@ class Ledger:
             first = min((key for key in self._fresh if key[0] == first[0]), key=lambda key: preference(key[1]))
         return self._fresh[first][0]
 
-    def take(self, ticket: Ticket) -> None:
-        key = (ticket.epoch, ticket.shard)
-        if key in self._fresh and self._fresh[key][0] is ticket:
+    def take(self, batch: BatchRef) -> None:
+        key = (batch.epoch, batch.shard)
+        if key in self._fresh and self._fresh[key][0] is batch:
             self._fresh[key].popleft()
             if not self._fresh[key]:
                 del self._fresh[key]
         else:
-            self._returned.remove(ticket)
+            self._returned.remove(batch)
             heapq.heapify(self._returned)
         self.waiting -= 1
         self.out += 1
-        self.epochs_leased += ticket.share
+        self.epochs_leased += batch.share
 
-    def give_back(self, ticket: Ticket) -> None:
-        heapq.heappush(self._returned, ticket)
+    def give_back(self, batch: BatchRef) -> None:
+        heapq.heappush(self._returned, batch)
         self.waiting += 1
         self.out -= 1
-        self.epochs_leased -= ticket.share
+        self.epochs_leased -= batch.share
 
-    def complete(self, ticket: Ticket, skipped: bool = False) -> None:
+    def complete(self, batch: BatchRef, skipped: bool = False) -> None:
         self.out -= 1
-        self.epochs_leased -= ticket.share
-        self.epochs_done += ticket.share
-        self.samples += 0 if skipped else ticket.samples
+        self.epochs_leased -= batch.share
+        self.epochs_done += batch.share
+        self.samples += 0 if skipped else batch.samples
         self.skipped += skipped
-        self._done.add(ticket.number)
+        self._done.add(batch.number)
         while self.done_below in self._done:
             self._done.remove(self.done_below)
             self.done_below += 1
 
-    def reopen(self, tickets: Sequence[Ticket]) -> None:
+    def reopen(self, batches: Sequence[BatchRef]) -> None:
         """These were completed, and are to be done again. To a checkpoint they are like any that are not done."""
-        first = min([self.done_below, *(ticket.number for ticket in tickets)])
+        first = min([self.done_below, *(batch.number for batch in batches)])
         self._done.update(range(first, self.done_below))
         self.done_below = first
-        for ticket in tickets:
-            self._done.remove(ticket.number)
-            self._epoch_starts[ticket.epoch] = ticket.number - ticket.index
-            heapq.heappush(self._returned, ticket)
+        for batch in batches:
+            self._done.remove(batch.number)
+            self._epoch_starts[batch.epoch] = batch.number - batch.index
+            heapq.heappush(self._returned, batch)
             self.waiting += 1
-            self.samples -= ticket.samples
-            self.epochs_done = max(0.0, self.epochs_done - ticket.share)
-        self._reopened = deque(sorted([*self._reopened, *(ticket.number for ticket in tickets)]))
+            self.samples -= batch.samples
+            self.epochs_done = max(0.0, self.epochs_done - batch.share)
+        self._reopened = deque(sorted([*self._reopened, *(batch.number for batch in batches)]))
 
     def end_of_next(self, batches: int) -> int:
         """The number below which the next lockstep round lies. Reopened batches are far apart."""

@@ -19,6 +19,9 @@ class Progress:
     idle: float = 0.0  # the part of `elapsed` in which nobody could train
     _stood_at: tuple[float, float] = (0.0, 0.0)  # the time and the progress by time when it last stood still
 
+    def limit_time(self, seconds: float) -> None:
+        self.seconds = seconds
+
     def pass_time(self, seconds: float, is_training: bool) -> None:
         """Idle time counts towards the limit but not the schedule, whose rest is spread over the time that is left."""
         if seconds and not is_training:

@@ -5,31 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire.algorithms.local_steps import OuterStep
 from gradwire.algorithms.merging.merge import Merge, Zeros
 from gradwire.algorithms.merging.rules import start_merge
+from gradwire.algorithms.modes.local_steps import OuterStep
 from gradwire.compression.codec import NonFiniteError
 from gradwire.compression.delta import Delta, SparseDelta
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import GradwireError, PeerError
-from gradwire.core.job.rates import Adaptation
-from gradwire.core.job.stepper import Stepper
 from gradwire.core.job.user_code import user_code
-from gradwire.core.model.checksum import Checksum, checksum_value
 from gradwire.core.model.edits import DecodedEdit
 from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.fragments import Fragment, Fragments
 from gradwire.core.model.layout import Layout, read_tensors
-from gradwire.core.model.tensors import digest, digests, raw_bytes
+from gradwire.core.optimizers.rates import Adaptation
+from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.plan import Plan
-from gradwire.server.model.checking import Contribution
+from gradwire.core.tensors.checksum import Checksum, checksum_value
+from gradwire.core.tensors.raw import digest, digests, raw_bytes
+from gradwire.server.model.decoding import Contribution
 from gradwire.server.model.requests import ApplyEdit, CloseRound, Publication, ViewCopy
 from gradwire.server.model.side_effects import SideEffects
 from gradwire.server.model.true_weights import TrueWeights
@@ -58,7 +58,7 @@ class ModelValues:
     trained: Tensor
     buffers: list[Tensor]
     extra: dict[str, Any]
-    knobs: dict[str, Any]
+    attributes: dict[str, Any]
     digits: Sequence[dict[str, Tensor]] = ()  # each script's, of the fp64 tensors, beyond what fp32 holds
 
     def write_into(self, layout: Layout, extra: ExtraState) -> None:
@@ -68,19 +68,23 @@ class ModelValues:
                 tensor.data.add_(torch.stack(told).mean(0).to(tensor.device) * (tensor.data != 0))  # pruned stays so
         layout.reset_buffers(self.buffers)
         extra.write(self.extra)
-        extra.turn({place: value for place, value in self.knobs.items() if not place.endswith(":requires_grad")})
+        extra.set_attributes(
+            {place: value for place, value in self.attributes.items() if not place.endswith(":requires_grad")}
+        )
 
 
 class GlobalModel:
-    def __init__(self, weights: TrueWeights, stepper: Stepper) -> None:
+    def __init__(self, weights: TrueWeights, stepper: Stepper | None) -> None:
+        """With no `stepper`, only workers step."""
         layout = weights.layout
         self.layout, self.fragments = layout, Fragments(layout.shapes)
         self.weights, self.stepper = weights, stepper
         self.extra: dict[str, Any] = {}  # these two are replaced, never changed in place
-        self.knobs: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {}
         self._digits: dict[str, dict[str, Tensor]] = {}  # by worker
         self.extra_state = ExtraState(layout.model)
-        self.side_effects = None if stepper.is_plain else SideEffects(layout, self.extra_state)
+        self.side_effects = SideEffects(layout, self.extra_state) if stepper and not stepper.is_plain else None
+        self.frozen_digest = layout.frozen_digest()
         self.true = weights.flat
         self.view = self.true.clone()
         self.buffers = [buffer.detach().to("cpu", copy=True) for buffer in layout.tensors(layout.buffers)]
@@ -175,9 +179,12 @@ class GlobalModel:
         return ViewCopy(self.view_checksum, hashes, [raw_bytes(tensor) for tensor in changing + self._frozen])
 
     def values(self, copy: bool = True) -> ModelValues:
-        with self.stepper.evaluating():
-            trained = self.true.clone() if copy or self.stepper.has_eval_mode else self.true
-        return ModelValues(trained, list(self.buffers), self.extra, self.knobs, list(self._digits.values()))
+        if self.stepper and self.stepper.has_eval_mode:
+            with self.stepper.evaluating():
+                trained = self.true.clone()
+        else:
+            trained = self.true.clone() if copy else self.true
+        return ModelValues(trained, list(self.buffers), self.extra, self.attributes, list(self._digits.values()))
 
     def note_digits(self, sender: str, body: memoryview) -> None:
         """Raises PeerError."""
@@ -186,6 +193,29 @@ class GlobalModel:
         if not all(each.isfinite().all() for each in digits.values()):
             raise PeerError("its weights are not finite")
         self._digits = self._digits | {sender: digits}
+
+    def take_extra(self, extra: dict[str, Any]) -> None:
+        """Safe from the serving thread."""
+        self.extra = extra
+
+    def return_to_view(self) -> None:
+        self.true.copy_(self.view)
+        self.weights.copy_to_model()
+
+    def training_also(self, changed: Mapping[str, Tensor | None]) -> GlobalModel:
+        """Its successor, in which these frozen weights count as trained, with these values if any."""
+        layout = self.layout
+        self.weights.copy_to_model()
+        layout.assign(layout.buffers, self.buffers)
+        given = {entry: value for entry in layout.frozen if (value := changed.get(entry.name)) is not None}
+        layout.assign(given, given.values())
+        is_trained = {entry.name: entry.kind == "trained" or entry.name in changed for entry in layout.entries}
+        weights = TrueWeights(Layout(layout.model, is_trained), self.true.device)
+        if self.stepper:
+            self.stepper.train_also(weights)
+        following = GlobalModel(weights, self.stepper)
+        following.extra, following.attributes = self.extra, self.attributes
+        return following
 
     def drop_lag(self) -> None:
         """For a last checkpoint. A resumed run then starts its workers on the true weights."""
@@ -198,9 +228,9 @@ class GlobalModel:
             "view": self.view,
             "buffers": list(self.buffers),
             "momentum": self._outer.momentum,
-            "optimizer": self.stepper.state_dict(),
+            "optimizer": self.stepper.state_dict() if self.stepper else {"optimizers": [], "schedulers": []},
             "extra": self.extra,
-            "knobs": self.knobs,
+            "knobs": self.attributes,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -209,10 +239,11 @@ class GlobalModel:
         self.view_checksum = checksum_value(self._checksum.refresh())
         self.buffers, self._published_buffers = list(state["buffers"]), list(state["buffers"])
         self._outer.momentum = None if state["momentum"] is None else state["momentum"].to(self.true.device)
-        self.extra, self.knobs = state.get("extra", {}), state.get("knobs", {})
-        self.extra_state.turn(self.knobs)
-        with user_code("restoring the optimizer"):
-            self.stepper.load_state_dict(state["optimizer"])
+        self.extra, self.attributes = state.get("extra", {}), state.get("knobs", {})
+        self.extra_state.set_attributes(self.attributes)
+        if self.stepper:
+            with user_code("restoring the optimizer"):
+                self.stepper.load_state_dict(state["optimizer"])
         self._lagging = set() if torch.equal(self.true, self.view) else {None}
 
     @functools.cached_property
@@ -247,6 +278,7 @@ class GlobalModel:
         return Publication(fragment.index, payload, changed, buffer_bytes, self.view_checksum, is_echo)
 
     def _step_on_gradient(self, gathered: Gathered, adaptation: Adaptation) -> None:
+        assert self.stepper
         means = self.layout.split(gathered.merge.as_vector())
         gradients = [None if index in gathered.untouched else mean for index, mean in enumerate(means)]
         total = sum(gathered.merge.weights)
@@ -259,7 +291,7 @@ class GlobalModel:
             effects.watching(self.buffers) if effects else contextlib.nullcontext(),
         ):
             self.stepper.step(gradients, adaptation)
-        self.knobs = self.knobs | effects.turned if effects and effects.turned else self.knobs
+        self.attributes = self.attributes | effects.set_by_step if effects and effects.set_by_step else self.attributes
 
     def _step_on_change(self, gathered: Gathered, request: CloseRound) -> None:
         true = self.true[gathered.fragment.span]

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.algorithms.scaling.noise import Noise
-from gradwire.core.model.tensors import Buffer
 from gradwire.core.plan import Plan, Scale
+from gradwire.core.records import Finding
+from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol.messages import Edit, Push
 
 MAJORITY = 3  # the fewest workers among whom one can be outvoted
-# Of a script's loss, while the others learn: its own steps make it worse, or the updates make it better.
-LossCourse = Literal["climbs", "falls"]
 
 
-def most_of(others: int) -> int:
-    """How many of a worker's peers it takes to outvote it."""
-    return max(MAJORITY - 1, others // 2 + 1)
+class StepLoss(NamedTuple):
+    loss: float
+    version: int  # of the view on which the step was taken
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Publication:
 
 
 @dataclass(frozen=True)
-class Batch:
+class PushedBatch:
     """One that a push covers: what the server needs to run it again."""
 
     epoch: int
@@ -60,10 +59,12 @@ class AddPush:
     workers: int = 1  # in the run
     version: int = 0  # the rounds applied so far
     fragments: int = 1
-    batches: Sequence[Batch] = ()
+    batches: Sequence[PushedBatch] = ()
     left: Sequence[str] = ()  # senders, since the last push; other workers may take their names
-    do_others_learn: bool | None = None  # of scripts: two others report a falling loss; None if they report none
-    loss_course: LossCourse | None = None
+    losses: Sequence[StepLoss] = ()  # that the sender has told of since its last push
+    is_on_shared_data: bool = True
+    is_slow: bool = False  # the sender, against the fastest
+    has_remainder: bool = False
     is_sampled: bool = False  # for the measurement of the gradient noise
 
 
@@ -72,7 +73,7 @@ class PushAdded:
     refusal: str | None = None
     is_absurd: bool = False
     is_harmful: bool = False  # the refusal is the evidence on which its sender is to be set aside
-    doubt: str | None = None  # a sign against its sender that is too weak for that
+    doubt: Finding | None = None  # a sign against its sender that is too weak for that
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class RoundClosed:
     rate: float | None
     seconds: float  # of arithmetic, since the last round
     changed: Sequence[str] = ()  # frozen weights that the server's step has thawed or moved
-    knobs: dict[str, Any] | None = None  # all that its hooks have turned, if they turned any now
+    attributes: dict[str, Any] | None = None  # all that its hooks have set, if they set any now
     noise: Noise | None = None
 
 

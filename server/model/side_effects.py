@@ -11,24 +11,26 @@ from torch import Tensor
 from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.frozen import FrozenWatch
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.tensors import same_bits
+from gradwire.core.tensors.raw import same_bits
 
 
 class SideEffects:
     def __init__(self, layout: Layout, extra: ExtraState) -> None:
         self._layout, self._extra, self._frozen = layout, extra, FrozenWatch(layout)
         self.changed: list[str] = []  # frozen weights
-        self.turned: dict[str, Any] = {}  # knobs, by the last step
+        self.set_by_step: dict[str, Any] = {}  # attributes, by the last step
 
     @contextlib.contextmanager
     def watching(self, buffers: list[Tensor]) -> Iterator[None]:
         """The step sees `buffers`, and those that it changes are replaced in the list."""
-        layout, before = self._layout, self._extra.knobs()
+        layout, before = self._layout, self._extra.attributes()
         layout.assign(layout.buffers, buffers)
         yield
         layout.check_buffers()
         for index, own in enumerate(layout.tensors(layout.buffers)):
             if not same_bits(own.cpu(), buffers[index]):
                 buffers[index] = own.detach().to("cpu", copy=True)
-        self.turned = {place: value for place, value in self._extra.knobs().items() if before.get(place) != value}
+        self.set_by_step = {
+            place: value for place, value in self._extra.attributes().items() if before.get(place) != value
+        }
         self.changed = self._frozen.changed()

@@ -28,7 +28,7 @@ class Reply(msgspec.Struct, frozen=True):
     exit_code: int = 0
     address: str = ""  # these three for an invitation
     token: str = ""
-    is_for_scripts: bool = False
+    has_job: bool = True
 
 
 class Mailbox:

@@ -12,32 +12,14 @@ import msgspec
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.files import PARTIAL_SUFFIX, folder_bytes, remove_if_free, write_json
-from gradwire.core.job.datasets import Fingerprint
-from gradwire.core.model.layout import Entry
-from gradwire.core.records import Validation
 from gradwire.core.text import format_bytes
+from gradwire.server.storage.manifest import RUN_FORMAT, Manifest
 
-RUN_FORMAT = 1
 SUMMARY_FORMAT = 1
 LOCK_FILE = ".lock"
 _RUNS = Path("runs")
 _RUN_FILES = ("run.json", "summary.json", "model.pt", "best.pt", "metrics.jsonl", "checkpoints")
 _SPARE_BYTES = 2**20  # for the summary and the last metrics
-
-
-class Manifest(msgspec.Struct, kw_only=True):
-    """run.json: what a resumed run must know, and must find unchanged."""
-
-    format: int = RUN_FORMAT
-    id: str
-    settings: dict[str, Any]
-    layout: list[Entry]
-    train: Fingerprint
-    val: Fingerprint | None
-    recipe: dict[str, Any]  # batch size and the like
-    source_digest: str | None = None
-    attempts: int = 0
-    best: Validation | None = None  # of best.pt, which may be newer than the last checkpoint
 
 
 def choose_folder(out: str | None, job_name: str, resume: bool, parent: Path = _RUNS) -> Path:
@@ -98,6 +80,11 @@ class RunFolder:
     def close(self) -> None:
         if self._lock:
             self._lock.release()
+
+    def begin_attempt(self, manifest: Manifest) -> None:
+        manifest.count_attempt()
+        self.manifest = manifest
+        self.save_manifest()
 
     def save_manifest(self) -> None:
         write_json(self.path / "run.json", self.manifest)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.files import replacing
-from gradwire.core.model.tensors import DTYPES, dtype_name, from_raw_bytes, octets, raw_bytes
-from gradwire.core.model.tree import Node, flatten, unflatten
+from gradwire.core.tensors.raw import DTYPES, dtype_name, from_raw_bytes, octets, raw_bytes
+from gradwire.core.tensors.tree import Node, flatten, unflatten
 
 CHECKPOINT_FORMAT = 2
 SUFFIX = ".safetensors"

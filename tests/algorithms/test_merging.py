@@ -12,11 +12,11 @@ from gradwire.algorithms.merging.rules import start_merge
 from gradwire.compression.delta import SparseDelta
 from gradwire.compression.registry import parse_codec
 from gradwire.core.job.building import build_model
-from gradwire.core.model import checksum as checksums
 from gradwire.core.model import fragments
-from gradwire.core.model.checksum import BLOCK, Checksum, checksum_value
-from gradwire.core.model.transfer import CPU
 from gradwire.core.plan import Plan
+from gradwire.core.tensors import checksum as checksums
+from gradwire.core.tensors.checksum import BLOCK, Checksum, checksum_value
+from gradwire.core.tensors.transfer import CPU
 from gradwire.worker.sync import replica
 from harness import MODES, Cluster, read_model, train
 from reference import assert_equals_one_process, cross_entropy, fixed_order

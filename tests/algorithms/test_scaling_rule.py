@@ -12,7 +12,7 @@ from gradwire.algorithms.scaling.gain import Gain
 from gradwire.algorithms.scaling.instability import LossWatch
 from gradwire.algorithms.scaling.noise import Noise, NoiseMeter, useful_gain
 from gradwire.algorithms.scaling.optimizers import Scaler, unknown_among
-from gradwire.core.job.rates import overridden
+from gradwire.core.optimizers.rates import overridden
 from gradwire.core.plan import Scale
 
 

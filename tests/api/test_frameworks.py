@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import gradwire
 from gradwire.core.errors import UsageError
-from gradwire.server.control.scripts import Scripts
-from gradwire.worker.loop.order import own_order
+from gradwire.server.control.work.loops import Loops
+from gradwire.worker.script.order import own_order
 from harness import PATIENCE, Cluster, in_thread, read_model
 from loops import EXACT, POINTS, accuracy, mlp, where
 from reference import assert_same_weights
@@ -27,8 +27,8 @@ TEXTS = [{"input_ids": (row := torch.arange(first, first + 8) % 50), "labels": r
 @pytest.fixture
 def losses(monkeypatch):
     """Each step's, as the server hears it."""
-    heard, note_step = [], Scripts.note_step
-    monkeypatch.setattr(Scripts, "note_step", lambda *given: heard.append(given[-1].loss) or note_step(*given))
+    heard, note_step = [], Loops.note_step
+    monkeypatch.setattr(Loops, "note_step", lambda *given: heard.append(given[-1].loss) or note_step(*given))
     return heard
 
 

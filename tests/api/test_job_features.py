@@ -13,7 +13,7 @@ import gradwire
 import toy_job
 from gradwire.cli.main import main
 from gradwire.core.errors import UsageError
-from gradwire.server import validation
+from gradwire.server.job import validation
 from gradwire.server.stats.replay import load_snapshot
 from harness import EXACT, MODES, PATIENCE, in_thread, read_events, read_model, train, wait_until
 from reference import assert_same_weights, train_alone

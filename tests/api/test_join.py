@@ -11,7 +11,7 @@ from torch.nn import functional
 import gradwire
 import toy_job
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.server.control.phase import Lifecycle
+from gradwire.server.control.state.phase import Lifecycle
 from gradwire.server.model.global_model import GlobalModel
 from harness import PATIENCE, Cluster, in_thread, read_events, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, findings, mlp, step, where

@@ -17,7 +17,7 @@ from gradwire.algorithms.merging import rules
 from gradwire.algorithms.merging.merge import Merge
 from gradwire.core.errors import GradwireError
 from gradwire.core.model import fragments
-from gradwire.core.model.checksum import BLOCK
+from gradwire.core.tensors.checksum import BLOCK
 from gradwire.worker.sync.replica import Replica
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
@@ -52,7 +52,7 @@ class World:
     def crash(self):
         """As SIGKILL does: the server tells nobody, and saves nothing."""
         server = self.cluster.server
-        server._say_farewell = server._present.background._save = lambda *_: None
+        server._announce_end = server._runtime.finish = lambda *_: None
         server.fail(GradwireError("killed"))
         with self.cluster, pytest.raises(GradwireError, match="killed"):
             self.cluster.finish()
@@ -145,7 +145,7 @@ def test_each_step_counts_once_or_is_reported_lost(
 def test_a_killed_server_loses_only_the_push_under_way(monkeypatch, has_checkpoint):
     def before_step(index, number, model):
         if number == 10 and has_checkpoint:
-            world.cluster.server._present.background.ask_for_checkpoint(lambda _: None)
+            world.cluster.server._runtime.saver.ask()
         if number == 50:
             wait_until(lambda: not has_checkpoint or world.cluster.seen("checkpoint"))
             world.crash()
@@ -269,10 +269,10 @@ def test_each_block_of_a_script_is_a_run(shell, tmp_path, monkeypatch, command):
 
 SLEEPER = """
 import sys, torch, gradwire
-from gradwire.worker.loop import client
+from gradwire.worker.script import joining
 from loops import batches, mlp, step
 
-client._REFUSED_SECONDS = 0.5
+joining._REFUSED_SECONDS = 0.5
 model = mlp()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 with gradwire.join(model, optimizer, server=sys.argv[1]):

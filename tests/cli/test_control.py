@@ -1,4 +1,4 @@
-"""Steering a live run through its folder."""
+"""Replanner a live run through its folder."""
 
 import os
 import re

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gradwire.cli import wizard as wizard_command
 from gradwire.cli.flags import given_settings
 from gradwire.cli.main import build_parser, main
+from gradwire.cli.wizard import command as wizard_command
 from gradwire.core.errors import GradwireError
 from gradwire.core.settings.config import gather_settings
 from gradwire.launch import entry

@@ -11,8 +11,8 @@ from torch import nn
 from gradwire.compression import delta
 from gradwire.compression.registry import parse_codec
 from gradwire.core.model.layout import Layout, move_model
-from gradwire.core.model.transfer import CPU
 from gradwire.core.model.weights import Weights
+from gradwire.core.tensors.transfer import CPU
 from gradwire.worker.sync.adding import add_to_parts
 
 TENSORS = st.tuples(

@@ -12,9 +12,9 @@ from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job import bundle
 from gradwire.core.job.source import open_job
 from gradwire.core.settings.declared import Settings
-from gradwire.launch import fetched_job
+from gradwire.launch.friends import fetched_job
 from gradwire.protocol import messages
-from gradwire.server import peers
+from gradwire.server.network import peers
 from gradwire.server.storage.keys import make_token
 from gradwire.worker.fetcher import Fetcher
 from harness import PATIENCE, Cluster, free_port, wait_until

@@ -17,10 +17,10 @@ from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.shaper import Shaper
 from gradwire.protocol import obstacles
-from gradwire.protocol.dialer import Dialer
+from gradwire.protocol.sockets.dialer import Dialer
 from gradwire.protocol.tokens import Token
 from gradwire.server.storage.keys import make_token
-from gradwire.worker.worker import Worker
+from gradwire.worker.job.loop import Worker
 from harness import EXACT, PATIENCE, Cluster, free_port, in_thread, read_model, wait_until
 from reference import assert_same_weights, fixed_order, train_alone
 

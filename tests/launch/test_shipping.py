@@ -11,14 +11,15 @@ import torch
 
 from gradwire.cli.main import main
 from gradwire.core.errors import UsageError
-from gradwire.core.job import project as project_module
 from gradwire.core.job.bundle import make_bundle
-from gradwire.core.job.credentials import holds_secret
 from gradwire.core.job.lookout import Lookout, ending_if_not_sent
 from gradwire.core.job.source import open_job
-from gradwire.core.job.withheld import FILE_NAME, Withheld
+from gradwire.core.project import folder as project_module
+from gradwire.core.project.credentials import holds_secret
+from gradwire.core.project.withheld import FILE_NAME, Withheld
 from gradwire.core.settings.declared import Settings
-from gradwire.launch import consent, entry, startup
+from gradwire.launch import entry, startup
+from gradwire.launch.friends import consent
 from gradwire.launch.ray.shipping import runtime_environment, withheld_from_ray
 from gradwire.server.storage.keys import make_token
 from harness import EXACT, TESTS, Cluster, read_model
@@ -315,7 +316,7 @@ def test_at_a_terminal_the_owner_sees_the_list_before_the_port_opens(answers, se
 
     monkeypatch.setattr(consent, "_has_terminal", lambda: True)
     monkeypatch.setattr(consent.click, "confirm", confirm)
-    monkeypatch.setattr(startup, "Server", lambda prepared, _: sys.exit(prepared.bundle))
+    monkeypatch.setattr(startup, "Server", lambda setup, _: sys.exit(setup.bundle))
     with pytest.raises(SystemExit) as started:
         entry.serve("serve", with_loss("open('scale.json')"), {"token": make_token()})
     assert list(started.value.code.files) == sent and bool(started.value.code.obstacle) == (not sent)

@@ -8,10 +8,10 @@ import pytest
 
 from gradwire.core.settings.address import Address
 from gradwire.protocol import limits
-from gradwire.protocol.backlog import Backlog, bytes_received
-from gradwire.protocol.dialer import Dialer
 from gradwire.protocol.endpoint import Closed, Opened
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.sockets.backlog import Backlog, bytes_received
+from gradwire.protocol.sockets.dialer import Dialer
+from gradwire.protocol.sockets.listener import Listener
 from gradwire.protocol.stream import Frame, frame
 from harness import PATIENCE, wait_until
 from impostors import expect

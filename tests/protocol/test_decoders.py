@@ -51,7 +51,11 @@ FROM_WORKER = [
     messages.Report(Figures(compute_seconds=1)),
 ]
 FROM_SERVER = [
-    messages.Offer("run", "job", "", {"a": "b"}, 0, [Entry("w", "trained", "float32", (2, 2))], Fingerprint(1, 1, "")),
+    messages.Offer(
+        "run",
+        [Entry("w", "trained", "float32", (2, 2))],
+        messages.JobOffer("job", "", {"a": "b"}, 0, Fingerprint(1, 1, "")),
+    ),
     messages.Orders(PLAN, 1, 2, 3),
     messages.Lease(0, 1, 2, 3, 4, 0.5, 10, [1, 2]),
 ]

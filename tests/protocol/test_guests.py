@@ -6,9 +6,9 @@ import pytest
 import zmq
 
 from gradwire.core.settings.address import Address
-from gradwire.protocol.dialer import Dialer
 from gradwire.protocol.endpoint import Closed, Opened
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.sockets.dialer import Dialer
+from gradwire.protocol.sockets.listener import Listener
 from gradwire.protocol.stream import HEADER, Frame, frame
 from gradwire.protocol.tokens import ServerKeys, Token
 from harness import PATIENCE, wait_until

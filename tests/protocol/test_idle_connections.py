@@ -11,10 +11,11 @@ import zmq
 
 import gradwire
 from gradwire.core.settings.address import Address
-from gradwire.protocol import doorway, limits, messages
-from gradwire.protocol.dialer import Dialer
+from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import Opened
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.sockets import pending
+from gradwire.protocol.sockets.dialer import Dialer
+from gradwire.protocol.sockets.listener import Listener
 from gradwire.protocol.stream import Frame, frame
 from gradwire.server.storage.keys import make_token
 from harness import PATIENCE, TOY_JOB, free_port, read_events, read_summary, wait_until
@@ -39,7 +40,7 @@ def listen(stack):
 
 def test_a_run_with_few_files_trains_and_saves_through_a_crowd(shell):
     resource = pytest.importorskip("resource")
-    if doorway.raise_file_limit() < 4000:
+    if pending.raise_file_limit() < 4000:
         pytest.skip("the crowd needs more files")
     port, web, token = free_port(), free_port(), make_token()
     flags = ["--bind", f"127.0.0.1:{port}", "--web", web, "--token", token, "--checkpoint-every", "0.1s"]
@@ -78,13 +79,13 @@ def test_the_file_limit_is_raised():
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(512, before[0]), before[1]))
-        assert doorway.raise_file_limit() == resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 512
+        assert pending.raise_file_limit() == resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 512
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_only_connections_without_a_session_time_out(monkeypatch):
-    monkeypatch.setattr(doorway, "_FAREWELL_SECONDS", 0.1)
+    monkeypatch.setattr(pending, "_LINGER_SECONDS", 0.1)
     with contextlib.ExitStack() as stack:
         listener = listen(stack)
         member = stack.enter_context(contextlib.closing(Dialer(listener.address, PATIENCE)))
@@ -107,7 +108,7 @@ def test_only_connections_without_a_session_time_out(monkeypatch):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="needs a second loopback address")
 def test_a_crowd_from_one_host_does_not_cut_another(monkeypatch):
-    monkeypatch.setattr(doorway, "raise_file_limit", lambda: 80)
+    monkeypatch.setattr(pending, "raise_file_limit", lambda: 80)
     monkeypatch.setattr(limits, "HANDSHAKE_SECONDS", PATIENCE)
     with contextlib.ExitStack() as stack:
         port = listen(stack).address.port

@@ -10,7 +10,7 @@ import zmq
 from gradwire.core.errors import GradwireError
 from gradwire.core.settings.address import Address
 from gradwire.protocol import limits, messages, obstacles
-from gradwire.protocol.dialer import Dialer
+from gradwire.protocol.sockets.dialer import Dialer
 from gradwire.protocol.stream import Frame, frame
 from harness import PATIENCE, free_port, in_thread, wait_until
 

@@ -19,16 +19,16 @@ from gradwire.core.job.source import open_job
 from gradwire.core.model.layout import Layout
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
-from gradwire.launch.commands import join_command
+from gradwire.launch.friends.commands import join_command
 from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import Closed, Received
-from gradwire.protocol.listener import Listener
+from gradwire.protocol.sockets.listener import Listener
 from gradwire.protocol.stream import HEADER, MAGIC, Frame, frame
 from gradwire.protocol.tokens import ServerKeys, Token
 from gradwire.protocol.user_secret import own_keys
-from gradwire.server.control import membership
+from gradwire.server.control.members import membership
 from gradwire.server.storage.keys import make_token
-from gradwire.worker.worker import Worker
+from gradwire.worker.job.loop import Worker
 from harness import PATIENCE, TOY_JOB, Cluster, in_thread, read_events, wait_for_output, wait_until
 from impostors import HandWorker, expect
 
@@ -185,7 +185,9 @@ def test_a_worker_is_safe_from_a_bad_server():
         while not working.done():
             event = server.next_event(0.05)
             if isinstance(event, Received) and isinstance(event.message, messages.Knock):
-                server.send(event.peer, messages.Offer("run", "job", "", {}, 0, layout.entries, fingerprint))
+                server.send(
+                    event.peer, messages.Offer("run", layout.entries, messages.JobOffer("job", "", {}, 0, fingerprint))
+                )
             elif isinstance(event, Received) and isinstance(event.message, messages.Join):
                 server.send(event.peer, messages.Welcome("\x1b[2J", "one"))
                 server.send(event.peer, messages.Pull(0, 0, [0]), [torch.ones(3).numpy().tobytes()])

@@ -13,9 +13,10 @@ import toy_job
 from gradwire.compression import delta
 from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import GradwireError
-from gradwire.core.model import checksum, transfer
-from gradwire.worker.inspector import Inspector
-from gradwire.worker.samples import Samples
+from gradwire.core.tensors import checksum, transfer
+from gradwire.worker.job.inspector import Inspector
+from gradwire.worker.job.loop import Worker
+from gradwire.worker.job.samples import Samples
 from gradwire.worker.session import Session
 from harness import read_model, train
 from reference import assert_equals_one_process, cross_entropy, fixed_order
@@ -61,17 +62,21 @@ def like_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_after_the_first_step_the_training_thread_reads_only_late_figures(optimizer, like_a_gpu, monkeypatch):
-    reads, work = Reads(monkeypatch), Session.work
+    reads = Reads(monkeypatch)
 
-    def counted_work(session):
-        with reads if session.batches else contextlib.nullcontext():
-            return work(session)
+    def counted(method):
+        def call(*arguments):
+            with reads if arguments[-1].batches else contextlib.nullcontext():  # the session
+                return method(*arguments)
+
+        return call
 
     def unpacked_on_the_host(*arguments, batch=Samples.batch):
         with torch._C.DisableTorchFunction():
             return batch(*arguments)
 
-    monkeypatch.setattr(Session, "work", counted_work)
+    monkeypatch.setattr(Session, "work", counted(Session.work))
+    monkeypatch.setattr(Worker, "train", counted(Worker.train))
     monkeypatch.setattr(Samples, "batch", unpacked_on_the_host)
     job = toy_job.job(samples=1000, width=500, optimizer=optimizer, clip=1.0)
     summary = train(job, 1, local_steps=2, up="topk:0.01", down="topk:0.02")

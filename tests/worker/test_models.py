@@ -17,7 +17,7 @@ from gradwire.core.model.layout import Layout
 from gradwire.core.model.weights import Weights
 from gradwire.core.settings.declared import Settings
 from gradwire.server.model.global_model import GlobalModel
-from gradwire.worker.engine import TorchEngine
+from gradwire.worker.job.engine import TorchEngine
 from harness import EXACT, MODES, Cluster, read_model, train
 from reference import assert_equals_one_process, assert_same_weights, fixed_order, train_alone, train_exactly
 

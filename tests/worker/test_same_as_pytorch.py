@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import gradwire
 import toy_job
 from gradwire.core.errors import UsageError
-from gradwire.core.job.building import copy_model, unnested
+from gradwire.core.job.building import copy_model
+from gradwire.core.optimizers.building import unnested
 from harness import Cluster, read_model, train, wait_until
 from reference import assert_same_weights
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gradwire
-from gradwire.server.control.scripts import Scripts
-from gradwire.worker.loop.losses import SeenLosses
+from gradwire.server.control.work.loops import Loops
+from gradwire.worker.script.watching.losses import SeenLosses
 from harness import PATIENCE, Cluster, in_thread
 from loops import where
 
@@ -284,13 +284,13 @@ def test_torch_is_left_as_it_was_found_when_the_last_loop_ends():
 @pytest.fixture
 def heard(monkeypatch):
     """The losses that reach the server."""
-    losses, note_step = [], Scripts.note_step
+    losses, note_step = [], Loops.note_step
 
     def note(*given):
         losses.extend([given[-1].loss] if given[-1].weight else [])
         note_step(*given)
 
-    monkeypatch.setattr(Scripts, "note_step", note)
+    monkeypatch.setattr(Loops, "note_step", note)
     return losses
 
 

@@ -11,9 +11,9 @@ import torch
 import toy_job
 from gradwire.compression import selection
 from gradwire.compression.registry import parse_codec
-from gradwire.core.model import transfer
-from gradwire.core.model.devices import pick_device
-from gradwire.server.validation import Validator
+from gradwire.core.tensors import transfer
+from gradwire.core.tensors.devices import pick_device
+from gradwire.server.job.validation import Validator
 from harness import PATIENCE, in_thread
 
 SECOND_GPU = torch.device("cuda:1")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.tensors import copy_into, raw_bytes, same_bits
-from gradwire.core.model.transfer import to_device, to_host
+from gradwire.core.tensors.raw import copy_into, raw_bytes, same_bits
+from gradwire.core.tensors.transfer import to_device, to_host
 
 Changed = tuple[list[int], bytes]
 

@@ -13,11 +13,11 @@ from gradwire.compression.registry import parse_codec
 from gradwire.core import clock
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.model.fragments import Fragment
-from gradwire.core.model.tensors import Buffer
+from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol import messages
 from gradwire.protocol.batches import encode_batch
 from gradwire.worker.meter import Meter
-from gradwire.worker.sync.replica import Decoded, Replica
+from gradwire.worker.sync.replica import Decoded, Replica, Unsent
 
 _FINAL_CODECS = ("none", "fp16", "int8")
 _FINAL_SHARE = 0.05  # of all that was pushed before
@@ -26,12 +26,15 @@ Send = Callable[[messages.Message, Sequence[Buffer]], None]
 
 
 class Exchange:
-    def __init__(self, replica: Replica, incarnation: str, codec: Codec | None, send: Send, meter: Meter) -> None:
+    def __init__(
+        self, replica: Replica, incarnation: str, codec: Codec | None, send: Send, meter: Meter, own_total: int
+    ) -> None:
         self.orders: messages.Orders | None = None
-        self.term: int | None = None  # None while the worker waits to be restarted
+        self.generation: int | None = None  # None while the worker waits to be restarted
         self.unpushed: list[int] = []  # batches that the next push names
         self.own_steps: list[int] = []  # the samples of each step since then that had no lease
-        self.own_total = 0  # such steps in all, of this loop
+        self._own_total = own_total  # such steps in all, of this loop
+        self._level_at = 0  # `_own_total` at the last push that kept it level
         self._extra = b""
         self._replica, self._incarnation, self._own_codec = replica, incarnation, codec
         self._send, self._meter = send, meter
@@ -46,17 +49,55 @@ class Exchange:
 
     # Steps and pushes
 
+    def follow(self, orders: messages.Orders) -> None:
+        self.orders = orders
+
+    def restart(self, generation: int) -> None:
+        self._replica.restart()
+        self.generation = generation
+
+    def note_batch(self, number: int | None, samples: int) -> None:
+        """The next push names it. One of private data has no number."""
+        if number is None:
+            self.own_steps.append(samples)
+            self._own_total += 1
+        else:
+            self.unpushed.append(number)
+
+    def take_up(self, unsent: Unsent, own_steps: list[int]) -> None:
+        """What an earlier admission could not send."""
+        if unsent.layout is not self._replica.layout:  # frozen weights have thawed since
+            return
+        self._replica.take_up(unsent)
+        self.own_steps = own_steps
+        for _ in own_steps:
+            self.count_step()
+
     def count_step(self) -> None:
         self._base = self._base if self._steps else self._replica.version or 0
         self._steps += 1
         self._steps_since = [steps + 1 for steps in self._steps_since]
 
-    @property
-    def is_due(self) -> bool:
-        """Fragments take turns, spread evenly over the steps of a round."""
+    def is_due(self, is_asked: bool) -> bool:
+        """Fragments take turns, spread evenly over the steps of a round. Level loops push them all at one step."""
         assert self.orders
+        if (push_at := self._level_step) is not None:
+            return self._own_total >= push_at and (self._level_at < push_at or self._turn > 0) and self.is_clear
         share = 1.0 if self._sends_gradients else (self._turn + 1) / len(self._steps_since)
-        return self._steps >= max(1, math.ceil(share * self.orders.steps)) and self.is_clear
+        has_enough = self._steps >= max(1, math.ceil(share * self.orders.steps))
+        return (has_enough or (is_asked and self.has_unpushed)) and self.is_clear
+
+    @property
+    def is_level(self) -> bool:
+        """Past the step at which all push, it goes on only once it has pushed, and only for one more round."""
+        orders, steps = self.orders, self._own_total
+        if orders is None or orders.push_at is None or steps < orders.push_at:
+            return True
+        return self._level_at >= orders.push_at and not self._turn and steps < self._level_at + orders.steps
+
+    @property
+    def _level_step(self) -> int | None:
+        return None if self.orders is None or self.orders.is_paused or self.unpushed else self.orders.push_at
 
     @property
     def is_clear(self) -> bool:
@@ -69,11 +110,11 @@ class Exchange:
         assert self.orders
         return not self.is_clear and self._steps_since[self._turn] >= self.orders.ahead
 
-    @property
-    def is_between_fragments(self) -> bool:
-        return self._turn > 0
+    def push_in_turn(self) -> None:
+        self._level_at = self._level_at if self._level_step is None else self._own_total
+        self._push_next()
 
-    def push(self) -> None:
+    def _push_next(self) -> None:
         self._push(self._next_fragment, self._codec)
         self._steps_since[self._turn] = 0
         self._turn = 0 if self._sends_gradients else (self._turn + 1) % len(self._steps_since)
@@ -86,9 +127,9 @@ class Exchange:
     def flush(self, free_bytes: int) -> None:
         """Push all that the server lacks, and return once that is queued on the link."""
         replica = self._replica
-        if self.orders and self.term is not None:
+        if self.orders and self.generation is not None:
             if self.has_unpushed and (self._sends_gradients or not replica.has_remainder):
-                self.push()
+                self._push_next()
             if replica.has_remainder:
                 codec = self._final_codec(free_bytes)
                 for fragment in replica.fragments.parts if replica.has_own_steps else [replica.fragments.whole]:
@@ -96,7 +137,7 @@ class Exchange:
             replica.check_pushes(wait=True)
 
     def drop_work(self) -> None:
-        self.term, self.unpushed, self.own_steps, self._pushed_at = None, [], [], None
+        self.generation, self.unpushed, self.own_steps, self._pushed_at = None, [], [], None
         self._turn, self._steps, self._steps_since = 0, 0, [0] * len(self._steps_since)
 
     @property
@@ -129,7 +170,7 @@ class Exchange:
         base = self._base if self._sends_gradients and not is_final else self._replica.version or 0
         header = messages.Push(
             incarnation=self._incarnation,
-            term=self.term or 0,
+            generation=self.generation or 0,
             id=self._push_id,
             base=base,
             batches=self.unpushed,
@@ -137,7 +178,7 @@ class Exchange:
             is_final=is_final,
             own_batches=len(self.own_steps),
             own_samples=sum(self.own_steps),
-            own_total=self.own_total,
+            own_total=self._own_total,
             weight=0.0,  # the replica fills in these four
             untouched=[],
             payload_bytes=0,

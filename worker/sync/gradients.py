@@ -10,7 +10,7 @@ from torch import Tensor
 from gradwire.compression.codec import Codec
 from gradwire.compression.feedback import ErrorFeedback
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.weighted_sum import RelativeWeights
+from gradwire.core.tensors.weighted_sum import RelativeWeights
 
 
 class GradientSum:

@@ -21,19 +21,19 @@ from gradwire.compression.delta import Delta
 from gradwire.compression.registry import decode, parse_codec
 from gradwire.core import clock
 from gradwire.core.errors import PeerError
-from gradwire.core.model import transfer
 from gradwire.core.model.edits import DecodedEdit
 from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.fragments import Fragment, Fragments
 from gradwire.core.model.frozen import FrozenWatch
-from gradwire.core.model.layout import read_tensors
-from gradwire.core.model.tensors import DIGEST_BYTES, copy_into, differ, digest, digests
+from gradwire.core.model.layout import Layout, read_tensors
 from gradwire.core.model.weights import Weights
+from gradwire.core.tensors import transfer
+from gradwire.core.tensors.raw import DIGEST_BYTES, copy_into, differ, digest, digests
 from gradwire.protocol.messages import Bookmark, Pull, Push, Update
 from gradwire.worker.sync.adding import add_all_to_parts
-from gradwire.worker.sync.background import Background
 from gradwire.worker.sync.buffers import Buffers
 from gradwire.worker.sync.gradients import GradientSum
+from gradwire.worker.sync.task_queue import TaskQueue
 from gradwire.worker.sync.view import View
 
 _DECAY_AT_ONCE = 0.1  # so that its passes are made only every so many steps
@@ -61,6 +61,7 @@ class _InFlight:
 class Unsent:
     """What a worker has trained that no push has taken."""
 
+    layout: Layout
     change: Tensor
     weights: dict[int | None, float]  # by fragment
 
@@ -79,8 +80,8 @@ class Replica:
         self.frozen_digest = layout.frozen_digest()
         self._device = device = weights.device
         is_large = device.type == "cpu" and layout.size >= _WEIGHTS_FOR_THREADS
-        self._coding = Background("codecs", is_large or transfer.runs_ahead(device))
-        self.view = View(weights.read(), Background("passes", is_large))
+        self._coding = TaskQueue("codecs", is_large or transfer.runs_ahead(device))
+        self.view = View(weights.read(), TaskQueue("passes", is_large))
         self._stream = transfer.SideStream(device)
         self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
         self._snapshots: list[Future[Tensor]] = []
@@ -262,6 +263,10 @@ class Replica:
             self.merge_buffers()
         self.version, self.bookmark = update.version, update.bookmark
 
+    def take_edited(self) -> dict[int, int]:
+        edited, self.edited = self.edited, {}
+        return edited
+
     def merge_buffers(self, held: Collection[int] = ()) -> None:
         if not any(push.fragment.stop == self.layout.size for push in self._in_flight):
             self.buffers.merge(held)
@@ -310,8 +315,11 @@ class Replica:
 
     def _shrink_remainder(self, fragment: Fragment, kept: float) -> None:
         self.await_snapshots()
-        parts, sent = self.weights.parts(fragment.span), self._add_in_flight(self.view.flat.clone(), 1.0)
-        for own, shared in zip(parts, sent[fragment.span].split([part.numel() for part in parts]), strict=True):
+        parts, sent = self.weights.parts(fragment.span), self.view.flat[fragment.span].clone()
+        for push in self._in_flight:
+            if push.fragment is fragment and (delta := push.sent.result()):
+                delta.add_to(sent)
+        for own, shared in zip(parts, sent.split([part.numel() for part in parts]), strict=True):
             own.lerp_(shared.view(own.shape).to(own), 1 - kept)
         self.weights.copy_to_model(self.weights.indices_in(fragment.span))
 
@@ -331,8 +339,13 @@ class Replica:
 
     # Starting over
 
+    def take_version(self, version: int | None) -> None:
+        """What the server says that the view is. None until a pull."""
+        self.version = version
+
     def unsent(self) -> Unsent:
-        return Unsent(self._add_in_flight(self.weights.read().sub_(self.view.flat), -1.0), dict(self._unpushed))
+        change = self._add_in_flight(self.weights.read().sub_(self.view.flat), -1.0)
+        return Unsent(self.layout, change, dict(self._unpushed))
 
     def take_up(self, unsent: Unsent) -> None:
         """After a restart, on whichever view there is by then."""

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from gradwire.compression.delta import Delta
-from gradwire.core.model.checksum import Checksum, checksum_value
 from gradwire.core.model.fragments import Fragment
-from gradwire.core.model.transfer import Readback
-from gradwire.worker.sync.background import Background
+from gradwire.core.tensors.checksum import Checksum, checksum_value
+from gradwire.core.tensors.transfer import Readback
+from gradwire.worker.sync.task_queue import TaskQueue
 
 _MAX_UNCHECKED = 16  # updates; each holds its decoded values until it is added
 
 
 class View:
-    def __init__(self, weights: Tensor, passes: Background) -> None:
+    def __init__(self, weights: Tensor, passes: TaskQueue) -> None:
         """It keeps `weights`."""
         self._flat, self._passes = weights, passes
         self._checksum = Checksum(self._flat)

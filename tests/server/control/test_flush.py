@@ -17,11 +17,11 @@ from torch import nn
 import gradwire
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.model import fragments as fragmenting
-from gradwire.core.model.checksum import BLOCK
+from gradwire.core.tensors.checksum import BLOCK
 from gradwire.launch.shaper import Shaper
 from gradwire.protocol.messages import Flushed
 from gradwire.server.control.coordinator import Coordinator
-from gradwire.server.model.checking import Checker
+from gradwire.server.run import arithmetic
 from harness import PATIENCE, Cluster, read_events, read_model, read_summary, train, wait_until
 from simulated import simulation
 
@@ -122,21 +122,21 @@ def test_a_remainder_that_is_lost_is_named():
 
 @pytest.mark.parametrize(("workers", "status"), [(1, "stopped"), (2, "completed")])
 def test_a_remainder_that_is_refused_is_named_and_a_run_with_none_is_not_complete(workers, status, monkeypatch):
-    check, spoiled = Checker.open, []
+    check, spoiled = arithmetic.decode_push, []
 
-    def refusing_one(checker, request):
+    def refusing_one(request, *model):
         if request.push.is_final and not spoiled:
             spoiled.append(request)
-            wait_until(lambda: len(flushed) == workers, "the end of each worker's term")
+            wait_until(lambda: len(flushed) == workers, "the end of each worker's generation")
             raise PeerError("it is damaged")
-        return check(checker, request)
+        return check(request, *model)
 
     def noting(coordinator, peer, message, *rest):
         hear(coordinator, peer, message, *rest)
         flushed.append(peer) if isinstance(message, Flushed) else None
 
     hear, flushed = Coordinator.hear, []
-    monkeypatch.setattr(Checker, "open", refusing_one)
+    monkeypatch.setattr(arithmetic, "decode_push", refusing_one)
     monkeypatch.setattr(Coordinator, "hear", noting)
     with Cluster(job(step_seconds=0.001), min_workers=workers, **SPARSE) as cluster:
         for _ in range(workers):

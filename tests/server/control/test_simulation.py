@@ -10,7 +10,6 @@ import heapq
 import itertools
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -22,25 +21,27 @@ from gradwire.algorithms.measurements import ModelFacts
 from gradwire.algorithms.scaling.optimizers import Scaler
 from gradwire.core.events import Event
 from gradwire.core.job.datasets import Data
-from gradwire.core.job.rates import Schedulers
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.weights import Weights
+from gradwire.core.optimizers.rates import Schedulers
 from gradwire.core.settings.declared import Settings
 from gradwire.protocol import messages
-from gradwire.server.control.actions import Drop, Send
 from gradwire.server.control.coordinator import Coordinator
-from gradwire.server.control.membership import Identity
-from gradwire.server.control.phase import Phase
-from gradwire.server.data.feeder import Feeder
+from gradwire.server.control.members.membership import Identity
+from gradwire.server.control.state.actions import Drop, Send
+from gradwire.server.control.state.phase import Phase
+from gradwire.server.data.feeder import DataShape, Feeder
 from gradwire.server.data.progress import Progress
-from gradwire.server.model.arithmetic import Arithmetic
 from gradwire.server.model.global_model import GlobalModel
+from gradwire.server.model.requests import PushAdded
 from gradwire.server.model.true_weights import TrueWeights
 from gradwire.server.model.update_log import UpdateLog
-from gradwire.worker.engine import Result
-from gradwire.worker.job_session import JobSession
+from gradwire.server.run.arithmetic import Arithmetic
+from gradwire.worker.job.built_job import BuiltJob
+from gradwire.worker.job.engine import Result
+from gradwire.worker.job.loop import Worker
+from gradwire.worker.session import OwnSteps, Session
 from gradwire.worker.sync.replica import Replica
-from gradwire.worker.training import Training
 
 SCHEDULES_PER_CASE = 200
 MISHAPS = ("join", "death", "cut", "freeze", "jam", "crash")
@@ -108,7 +109,7 @@ class World:
         layout = Layout(self.model())
         weights = TrueWeights(layout, CPU)
         self.global_model = model = CountingModel(weights, Adder(weights))
-        self.arithmetic, self.answered_at, state = Arithmetic(model), 0, copy.deepcopy(self.checkpoint)
+        self.arithmetic, self.answered_at, state = Arithmetic(model, Trusting()), 0, copy.deepcopy(self.checkpoint)
         if state:
             model.load_state_dict(state["model"])
         version = state["rounds"] if state else 0
@@ -118,7 +119,7 @@ class World:
         identity = Identity(f"server-{next(self.ids)}", *digests, version)
         self.core = Coordinator(self.settings, facts, log, progress, identity, state=state)
         start = self.core.ledger.restart_point
-        self.feeder = Feeder(self.job, Data(self.job, "train", 0), self.settings.seed, self.epochs, start)
+        self.feeder = Feeder(DataShape.of(self.job, Data(self.job, "train", 0)), self.settings.seed, self.epochs, start)
         for worker in list(self.peers.values()):
             worker.connect()
 
@@ -181,7 +182,7 @@ class World:
 
     def advance(self):
         core = self.core
-        while core.wants_tickets:
+        while core.wants_batches:
             core.supply(*self.feeder.take())
         core.advance(self.now)
         for action in core.outbox.take():
@@ -194,17 +195,42 @@ class World:
                 self.answered_at = max(self.answered_at, self.now + self.random.expovariate(200))
                 self.later(self.answered_at, self.calculate, core, action)
         rounds = (*core.rounds.open.values(), *core.rounds.closing)
-        pushed = sum(len(held.tickets) for opened in rounds for held in opened.pushes)
+        pushed = sum(len(held.batches) for opened in rounds for held in opened.pushes)
         assert core.ledger.out == pushed + sum(len(worker.leases.numbers) for worker in core.workers.all)
         self.modes.add(core.plan.mode if core.rounds.applied else None)
 
 
-class SimulatedTraining(Training):
+class SimulatedJob(BuiltJob):
     def __init__(self, worker):
-        self.offer, self.job, self.device = SimpleNamespace(seed=0), worker.world.job, CPU
+        self.seed, self.job, self.device = 0, worker.world.job, CPU
         self.replica, self.stepper = worker.replica, Adder(worker.replica.weights)
         self.engine = self.samples = worker
         self.scaler = Scaler()
+
+    def follow(self, offer):
+        return True
+
+
+class SimulatedLoop(Worker):
+    """The built-in loop, with the test in place of its client."""
+
+    def __init__(self, worker):
+        self.client, self.replica, self._built, self._on_batch = worker, worker.replica, SimulatedJob(worker), None
+        self.prepare(None)
+
+
+class Trusting:
+    """In place of the guard, since marks are no gradients."""
+
+    audit_seconds = 0.0
+
+    def admit(self, request, push):
+        return PushAdded(), push
+
+    def release(self, _):
+        return []
+
+    discard = forget = release
 
 
 class SimulatedWorker:
@@ -264,10 +290,14 @@ class SimulatedWorker:
         while self.inbox:
             message, body = self.inbox.pop(0)
             if isinstance(message, messages.Welcome):
-                self.session = JobSession(SimulatedTraining(self), self, self.peer, message, None, None)
+                self.loop = SimulatedLoop(self)
+                self.session = Session(self.loop, self, self.peer, message, None, OwnSteps())
             else:
                 self.session.hear(message, body)
-        if self.session and self.session.work():
+        has_pushed = self.session and self.session.work()
+        if has_work := self.session and not has_pushed and self.loop.has_work(self.session):
+            self.loop.train(self.session)
+        if has_pushed or has_work:
             world.later(max(world.now, self.busy_until), self.turn)
 
     def traffic(self, peer):

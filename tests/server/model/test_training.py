@@ -7,8 +7,8 @@ import torch
 
 import toy_job
 from gradwire.algorithms.planning.planner import Proposal
-from gradwire.server.control import steering
-from gradwire.server.control.actions import Outbox
+from gradwire.server.control.planning import replanning
+from gradwire.server.control.state.actions import Outbox
 from harness import EXACT, MODES, Cluster, read_events, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
 from simulated import simulate
@@ -66,13 +66,13 @@ def test_every_codec_learns_in_both_directions(mode, codec):
 def test_a_run_survives_a_change_of_steps_and_density(monkeypatch):
     plans = []
 
-    def changing(settings, measured, *more, make_plan=steering.make_plan):
+    def changing(settings, measured, *more, make_plan=replanning.make_plan):
         plans.append(make_plan(settings, measured, *more).plan)
         steps, density = (2, 0.5) if len(plans) < 4 else (9, 0.1)
         codecs = dict.fromkeys(("up", "down"), f"topk:{density}")
         return Proposal(msgspec.structs.replace(plans[-1], local_steps=steps, **codecs))
 
-    monkeypatch.setattr(steering, "make_plan", changing)
+    monkeypatch.setattr(replanning, "make_plan", changing)
     summary = train(toy_job.job(samples=3000, schedule="linear", step_seconds=0.006), mode="local")
     assert [event["plan"] for event in read_events(summary["folder"], "plan")] == [
         "local, H=2, up topk:0.5, down topk:0.5",

@@ -12,11 +12,11 @@ from torch import nn
 import toy_job
 from gradwire.core import events
 from gradwire.core.records import Series
-from gradwire.server import callbacks
+from gradwire.server.stats import callbacks
 from gradwire.server.stats.aggregator import MAX_DEPARTED, Stats
 from gradwire.server.stats.curves import paired_improvement
 from gradwire.server.storage.state_file import read_state, write_state
-from gradwire.worker.inspector import _describe
+from gradwire.worker.job.inspector import _describe
 from harness import EXACT, Cluster, read_events, read_model, train, wait_until
 
 

@@ -1,0 +1,1 @@
+"""Every `Algorithm` in this folder can be named in --mode."""

@@ -1,0 +1,1 @@
+"""Building, stepping and storing the user's optimizers."""

@@ -1,0 +1,1 @@
+"""Letting others join: the commands to give them, and the code that they fetch."""

@@ -1,0 +1,1 @@
+"""Who is in the run, and what each has of the view."""

@@ -1,0 +1,1 @@
+"""The records that the parts of the coordinator share."""

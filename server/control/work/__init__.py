@@ -1,0 +1,1 @@
+"""Which batches and steps each worker has, and what becomes of those that fail or are lost."""

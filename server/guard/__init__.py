@@ -1,0 +1,1 @@
+"""Keeps a faulty worker from spoiling the model: one clipper, one detector, and audits."""

@@ -1,0 +1,124 @@
+"""A job as the server holds it: the model that it builds, its data, and the services that come of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from gradwire.algorithms.planning.planner import choose_mode
+from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.job.building import build_model
+from gradwire.core.job.bundle import Bundle, make_bundle
+from gradwire.core.job.datasets import Data, Fingerprint
+from gradwire.core.job.schedule import rate_factor
+from gradwire.core.job.source import JobSource, module_digests
+from gradwire.core.job.user_code import user_code
+from gradwire.core.model.layout import Layout, move_model
+from gradwire.core.model.weights import Weights
+from gradwire.core.optimizers.stepper import Stepper
+from gradwire.core.settings.declared import Settings
+from gradwire.protocol.batches import check_batch_size
+from gradwire.protocol.messages import JobOffer
+from gradwire.server.data.feeder import DataShape
+from gradwire.server.job.model_copy import ModelCopy
+from gradwire.server.job.validation import Validator
+
+log = logging.getLogger(__name__)
+
+
+class ServedJob:
+    """Call all of it inside `on_gpu(device)`."""
+
+    def __init__(self, source: JobSource, settings: Settings, epochs: float | None, device: torch.device) -> None:
+        self.source, self._settings, self._epochs, self.device = source, settings, epochs, device
+        self.definition = job = source.build(settings.args or {})
+        with source.reads.recording():
+            self.model = build_model(job, settings.seed)
+        self.train = Data(job, "train", settings.seed)
+        self._val = Data(job, "val", settings.seed) if job.val else None
+        self._check()
+        check_batch_size(self.train.sample_batch())
+        self.shape = DataShape.of(job, self.train)
+        self.validator: Validator | None = None
+        self.bundle: Bundle | None = None
+        self._modules: dict[str, str] = {}
+
+    @property
+    def may_cache(self) -> bool:
+        """Whether workers may keep samples for later epochs."""
+        job, repeats = self.definition, self._epochs is None or self._epochs > 1
+        return job.static and repeats and not job.collate and not self.train.is_stream
+
+    def make_stepper(self, weights: Weights) -> Stepper:
+        """By then the job has read all that a worker needs, so the files to send are known too."""
+        source, settings = self.source, self._settings
+        with source.reads.recording():
+            stepper = Stepper(self.definition, self.model, weights)
+        if source.path:
+            self._modules = module_digests(source.path, source.reads) | source.modules
+            self.bundle = make_bundle(source, settings.ship or (), settings.no_ship or ())
+        return stepper
+
+    def start_validator(self, layout: Layout) -> None:
+        if self._val:
+            copy = ModelCopy(self.definition, self._settings.seed, layout, self.device)
+            self.validator = Validator(self.definition, self._val, copy, self._settings.val_batches)
+
+    def review_bundle(self, review: Callable[[Bundle], Bundle]) -> None:
+        self.bundle = review(self.bundle) if self.bundle else None
+
+    def fingerprints(
+        self, train: Fingerprint | None, val: Fingerprint | None
+    ) -> tuple[Fingerprint, Fingerprint | None]:
+        """Of the two datasets, over as many batches as these earlier ones were."""
+        own = self.train.fingerprint(self.train.batch_size, train)
+        return own, self._val.fingerprint(self._val.batch_size, val) if self._val else None
+
+    def offer(self, train: Fingerprint) -> JobOffer:
+        source, settings = self.source, self._settings
+        return JobOffer(source.name, source.digest, settings.args or {}, settings.seed, train, self._modules)
+
+    def rate_factor(self, before: float, after: float) -> float:
+        with user_code("the job's schedule"):
+            return rate_factor(self.definition.schedule, self.definition.warmup, before, after)
+
+    def export(self, folder: Path) -> None:
+        if self.definition.export:
+            with user_code("the job's export()", GradwireError):
+                move_model(self.model, self.device)
+                self.model.train(not self.validator)
+                self.definition.export(self.model, folder)
+
+    def _check(self) -> None:
+        job, settings = self.definition, self._settings
+        if (job.warmup or job.schedule != "constant") and not (settings.steps or settings.max_time):
+            if not self._epochs:
+                raise UsageError("a schedule or warm-up needs the run's length: give epochs or max_time, or steps")
+            if self.train.length is None:
+                raise UsageError(
+                    "a schedule or warm-up needs the run's length: use --steps or --max-time, or add __len__"
+                )
+        if (settings.best or settings.export_best) and not job.val:
+            raise UsageError("--best and --export-best go by validation, and the job has no val=")
+        if settings.export_best and not job.export:
+            raise UsageError("--export-best: the job has no export=")
+
+
+def settings_for(stepper: Stepper, settings: Settings) -> Settings:
+    """Some optimizers can step only on the server."""
+    mode = choose_mode(settings)
+    if (reason := stepper.why_on_server()) and mode == "local":
+        raise UsageError(f"in local mode each worker steps its own optimizer, and {reason}: use --mode sync")
+    if reason and mode == "auto":
+        log.info("the server takes every step (--mode sync), because %s", reason)
+        return dataclasses.replace(settings, mode="sync", scaling=settings.scaling or "auto")
+    if stepper.schedulers.hidden and mode in ("auto", "local"):
+        log.warning(
+            "the scheduler inside optimizer() starts anew on each worker that joins, and on a resume; "
+            "`return optimizer, scheduler` makes it follow the run"
+        )
+    return settings

@@ -1,0 +1,1 @@
+"""The server's side of each connection, and who may have one."""

@@ -1,0 +1,53 @@
+"""Telling the workers that the run has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from gradwire.core import clock
+from gradwire.core.tensors.raw import Buffer, raw_bytes
+from gradwire.protocol import messages
+from gradwire.protocol.endpoint import Received, ServerEnd
+from gradwire.server.network.peers import Peers
+from gradwire.server.run.setup import RunSetup
+
+_PATIENCE_SECONDS = 3.0
+
+
+def announce_end(
+    setup: RunSetup,
+    link: ServerEnd,
+    peers: Peers,
+    end: messages.End,
+    take_events: Callable[[float], Iterator[object]],
+) -> None:
+    """It waits a little for their last figures. One that is still downloading gets longer."""
+    has_weights = not setup.job and end.status != "failed"
+    peers.tell_workers(*(_with_final_weights(setup, end) if has_weights else (end, [])))
+    for peer in peers.open - peers.admitted.keys():
+        link.send(peer, end)
+    cursors = {peer: connection.worker.cursor for peer, connection in peers.admitted.items()}
+    behind = {peer for peer, cursor in cursors.items() if cursor.pulling is not None or cursor.in_transit}
+    began, confirmed = clock.now(), 0
+    while peers.admitted and clock.now() - began < _PATIENCE_SECONDS * (3 if behind & peers.open else 1):
+        arrived = sum(each.traffic.confirmed(messages.Lane.CONTROL) for each in peers.admitted.values())
+        if has_weights and arrived != confirmed:
+            began, confirmed = clock.now(), arrived
+        for event in take_events(_PATIENCE_SECONDS):
+            match event:
+                case Received(message=messages.Knock()):
+                    link.send(event.peer, end)
+                case Received(message=messages.Goodbye()):
+                    link.drop(event.peer, "the run has ended")
+    peers.record_traffic()
+
+
+def _with_final_weights(setup: RunSetup, end: messages.End) -> tuple[messages.End, list[Buffer]]:
+    """For scripts, which go on with the very weights of model.pt."""
+    model, layout = setup.model, setup.model.layout
+    model.values(copy=False).write_into(layout, model.extra_state)
+    values = [*layout.tensors(layout.trained), *model.buffers]
+    names = [entry.name for entry in (*layout.trained, *layout.buffers)]
+    return msgspec.structs.replace(end, tensors=names), [raw_bytes(value) for value in values]

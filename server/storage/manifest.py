@@ -1,0 +1,65 @@
+"""run.json: what a resumed run must know, and must find unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from gradwire.core.errors import UsageError
+from gradwire.core.job.datasets import Fingerprint, data_difference
+from gradwire.core.model.layout import Entry, first_difference
+from gradwire.core.records import Validation
+
+RUN_FORMAT = 1
+_THERE = "in the run to resume"
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: int = RUN_FORMAT
+    id: str
+    settings: dict[str, Any]
+    layout: list[Entry]
+    train: Fingerprint
+    val: Fingerprint | None
+    recipe: dict[str, Any]  # batch size and the like
+    source_digest: str | None = None
+    attempts: int = 0
+    best: Validation | None = None  # of best.pt, which may be newer than the last checkpoint
+
+    @property
+    def has_job(self) -> bool:
+        return not self.recipe.get("is_for_scripts")
+
+    def check_layout(self, entries: Sequence[Entry]) -> None:
+        if difference := first_difference(entries, self.layout, _THERE):
+            raise UsageError(f"cannot resume, because the model has changed: {difference}")
+
+    def resumed_as(self, now: Manifest) -> Manifest:
+        """Raises UsageError if that is another run."""
+        for name, value in now.recipe.items():
+            if self.recipe.get(name) != value:
+                raise UsageError(f"cannot resume, because {name} has changed from {self.recipe.get(name)} to {value}")
+        for role, ours, theirs in (("training", now.train, self.train), ("validation", now.val, self.val)):
+            if ours and theirs and (difference := data_difference(ours, theirs, _THERE)):
+                raise UsageError(f"cannot resume, because the {role} dataset has changed: {difference}")
+        digest = now.source_digest or self.source_digest
+        return msgspec.structs.replace(self, settings=now.settings, val=now.val or self.val, source_digest=digest)
+
+    def share_dataset(self, length: int, batch_size: int, drop_last: bool) -> bool:
+        """Whether this is the first that the run hears of the loops' common dataset."""
+        known, told = self.recipe.get("shared"), [length, batch_size, drop_last]
+        if known and known != told:
+            wording = "{} samples in batches of {}, drop_last={}"
+            raise UsageError(
+                f"run.batches() has {wording.format(*told)} here, and {wording.format(*known)} in this run"
+            )
+        self.recipe["shared"] = told
+        return not known
+
+    def count_attempt(self) -> None:
+        self.attempts += 1
+
+    def note_best(self, scored: Validation) -> None:
+        self.best = scored

@@ -1,0 +1,40 @@
+"""Each state of the server has one writer: its own class, or the one file that a shared record names."""
+
+import ast
+
+from harness import ROOT
+
+# The records that several files read, by the names under which they are written.
+WRITERS = {
+    "membership": {"status"},
+    "leasing": {"leases"},
+    "pushes": {"pushes", "counts"},
+    "downlink": {"cursor"},
+    "levelling": {"level", "own"},
+    "loops": {"loop"},
+    "sites": {"site"},
+}
+TORCHS = {"data", "grad"}
+
+
+def fields_declared_in(tree):
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    annotated = {each.target.id for node in classes for each in node.body if isinstance(each, ast.AnnAssign)}
+    return annotated | {node.attr for node in writes_in(tree) if ast.unparse(node.value) == "self"}
+
+
+def writes_in(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+
+
+def test_no_file_writes_the_fields_of_anothers_classes():
+    foreign, shared = [], set()
+    for path in (ROOT / "server").rglob("*.py"):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        own = fields_declared_in(tree) | TORCHS
+        for node in (node for node in writes_in(tree) if ast.unparse(node.value) != "self" and node.attr not in own):
+            if ast.unparse(node.value).rpartition(".")[2] in WRITERS.get(path.stem, ()):
+                shared.add(path.stem)
+            else:
+                foreign.append(f"{path.name}: {ast.unparse(node)}")
+    assert foreign == [] and shared == WRITERS.keys()

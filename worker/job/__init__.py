@@ -1,0 +1,1 @@
+"""The built-in loop, which computes a job's batches."""

@@ -1,1 +1,0 @@
-"""A worker that is the user's own training loop."""

@@ -1,1 +1,0 @@
-"""One worker made of several ranks, under torchrun."""

@@ -1,0 +1,1 @@
+"""A loop of the user's own."""

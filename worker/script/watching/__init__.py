@@ -1,0 +1,1 @@
+"""Seeing what a script does, through hooks in torch."""
