@@ -1,4 +1,4 @@
-"""What an algorithm is. registry.py lists them, by the mode that selects each."""
+"""What an algorithm is. Each file of modes/ holds one."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Algorithm(ABC):
     """Its plan says what a worker sends, when a round closes, and how the pushes are merged."""
 
     mode: ClassVar[str]
+    options: ClassVar[tuple[str, ...]] = ()  # the settings that it reads, and most other modes refuse
 
     @abstractmethod
     def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan: ...

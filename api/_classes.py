@@ -1,4 +1,4 @@
-"""A server and a worker for people who have a model and a dataset in hand. docs/python.md describes both."""
+"""A server and a worker for people who have a model and a dataset in hand. See docs/reference/python.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gradwire.LightningCallback`: a Lightning `Trainer` as one worker of a run. docs/frameworks.md describes it."""
+"""`gradwire.LightningCallback`: a Lightning `Trainer` as one worker of a run. docs/scripts.md describes it."""
 
 from __future__ import annotations
 

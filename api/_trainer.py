@@ -1,4 +1,4 @@
-"""`gradwire.TrainerCallback`: a Hugging Face `Trainer` as one worker of a run. docs/frameworks.md describes it."""
+"""`gradwire.TrainerCallback`: a Hugging Face `Trainer` as one worker of a run. docs/scripts.md describes it."""
 
 from __future__ import annotations
 

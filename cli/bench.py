@@ -2,49 +2,50 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 from typing import Any
 
-from gradwire.cli.flags import add_command, add_counts, add_settings, given_counts, given_settings, read_flag
+import click
+
+from gradwire.cli.flags import given_settings, read_flag, settings, worker_counts
 from gradwire.core.errors import UsageError
 
 _RESULTS_FORMAT = 1
 _WORKLOADS = ("gpt", "convnet", "recall", "lora")
 _LINKS = ("fast", "6mbit", "1mbit")
+_LINK_HELP = f"a link that the workers share, or `fast`; repeat for more (default: {', '.join(_LINKS)})"
+_OUT_HELP = "where the results go; the runs that it has are kept (default: the next runs/bench-speedup-N)"
 
 
-def register(commands: Any) -> None:
-    kinds = commands.add_parser("bench", help="measure the time to quality, or the codecs").add_subparsers(
-        dest="kind", required=True
-    )
-    _register_speedup(kinds)
-    purpose = "ratio, error and speed of every codec, on a job's real gradients and weight changes"
-    parser = add_command(kinds, "compression", purpose, _compression)
-    parser.add_argument("job", metavar="JOB", nargs="?", default="text", help="a job file, text (default) or fashion")
-    parser.add_argument("--train", action="store_true", help="also train with each codec, and score on held-out data")
-    add_settings(parser, "run", only=("args", "workers", "epochs", "val_batches", "seed", "device", "threads"))
-    parser.add_argument("--out", metavar="DIR", help="where the results go (default: the next runs/bench-JOB-N)")
+@click.group()
+def bench() -> None:
+    """Measure the time to quality, or the codecs."""
 
 
-def _register_speedup(kinds: Any) -> None:
-    purpose = "how many times sooner several workers reach one machine's held-out loss, beside DDP and PowerSGD"
-    parser = add_command(kinds, "speedup", purpose, _speedup)
-    told = f"job files, or of {', '.join(_WORKLOADS)} and gpt-14m (default: the first four)"
-    parser.add_argument("workloads", metavar="JOB", nargs="*", help=told)
-    add_counts(parser, "2,4,8,16")
-    told = f"a link that the workers share, or `fast`; repeat for more (default: {', '.join(_LINKS)})"
-    parser.add_argument("--link", dest="links", metavar="LINK", action="append", help=told)
-    parser.add_argument("--seeds", metavar="N", default="3", help="runs of each cell (default: 3)")
-    parser.add_argument("--step", metavar="TIME", default="0.08s", help="that a step takes (default: 0.08s)")
-    parser.add_argument("--real", action="store_true", help="also run real processes, whose step sleeps that long")
-    parser.add_argument("--no-baselines", action="store_true", help="leave out DDP and PowerSGD")
-    add_settings(parser, "run", only=("args", "steps", "device"))
-    told = "where the results go; the runs that it has are kept (default: the next runs/bench-speedup-N)"
-    parser.add_argument("--out", metavar="DIR", help=told)
+@bench.command()
+@click.argument("workloads", metavar="[JOB]...", nargs=-1)
+@worker_counts("2,4,8,16")
+@click.option("--link", "links", metavar="LINK", multiple=True, help=_LINK_HELP)
+@click.option("--seeds", metavar="N", default="3", help="runs of each cell (default: 3)")
+@click.option("--step", metavar="TIME", default="0.08s", help="that a step takes (default: 0.08s)")
+@click.option("--real", is_flag=True, help="also run real processes, whose step sleeps that long")
+@click.option("--no-baselines", is_flag=True, help="leave out DDP and PowerSGD")
+@settings("run", only=("args", "steps", "device"))
+@click.option("--out", metavar="DIR", help=_OUT_HELP)
+def speedup(
+    workloads: tuple[str, ...],
+    counts: list[int],
+    links: tuple[str, ...],
+    seeds: str,
+    step: str,
+    real: bool,
+    no_baselines: bool,
+    **flags: Any,
+) -> None:
+    """How many times sooner several workers reach one machine's held-out loss, beside DDP and PowerSGD.
 
-
-def _speedup(arguments: argparse.Namespace) -> None:
+    Each JOB is a job file, or one of gpt, convnet, recall, lora and gpt-14m. The default is the first four.
+    """
     from rich.console import Console
 
     from gradwire.core.files import write_json
@@ -55,17 +56,18 @@ def _speedup(arguments: argparse.Namespace) -> None:
     from gradwire.launch.bench.workloads import workload_named
     from gradwire.monitor.speedup_report import speedup_tables
 
-    chosen = read_settings("run", given_settings(arguments))
-    real: list[Entrant] = ["gradwire, real"] if arguments.real else []
-    others: list[Entrant] = [] if arguments.no_baselines else ["DDP", "PowerSGD"]
-    links = arguments.links or _LINKS
+    chosen = read_settings("run", given_settings(flags))
+    processes: list[Entrant] = ["gradwire, real"] if real else []
+    others: list[Entrant] = [] if no_baselines else ["DDP", "PowerSGD"]
     grid = Grid(
-        workloads=[workload_named(name, chosen) for name in dict.fromkeys(arguments.workloads or _WORKLOADS)],
-        workers=given_counts(arguments),
-        links=[link if link == FAST else read_flag("--link", link, values.link) for link in dict.fromkeys(links)],
-        seeds=read_flag("--seeds", arguments.seeds, values.number(1, 1000, whole=True)),
-        step_seconds=read_flag("--step", arguments.step, values.duration),
-        entrants=["gradwire", *real, *others],
+        workloads=[workload_named(name, chosen) for name in dict.fromkeys(workloads or _WORKLOADS)],
+        workers=counts,
+        links=[
+            link if link == FAST else read_flag("--link", link, values.link) for link in dict.fromkeys(links or _LINKS)
+        ],
+        seeds=read_flag("--seeds", seeds, values.number(1, 1000, whole=True)),
+        step_seconds=read_flag("--step", step, values.duration),
+        entrants=["gradwire", *processes, *others],
         device=chosen.get("device", "auto"),
     )
     folder = _folder(chosen.get("out"), "bench-speedup")
@@ -94,7 +96,16 @@ def _folder(out: str | None, name: str) -> Path:
     return folder
 
 
-def _compression(arguments: argparse.Namespace) -> None:
+@bench.command()
+@click.argument("job", default="text")
+@click.option("--train", is_flag=True, help="also train with each codec, and score on held-out data")
+@settings("run", only=("args", "workers", "epochs", "val_batches", "seed", "device", "threads"))
+@click.option("--out", metavar="DIR", help="where the results go (default: the next runs/bench-JOB-N)")
+def compression(job: str, train: bool, **flags: Any) -> None:
+    """Ratio, error and speed of every codec, on a job's real gradients and weight changes.
+
+    JOB is a job file, text (the default) or fashion.
+    """
     from rich.console import Console
 
     from gradwire.core.files import write_json
@@ -103,11 +114,11 @@ def _compression(arguments: argparse.Namespace) -> None:
     from gradwire.launch.tools.codec_trials import measure_codecs, train_with_codecs
     from gradwire.monitor.codec_report import codec_tables, plot_codecs
 
-    chosen, source = read_settings("run", given_settings(arguments)), open_job(arguments.job)
+    chosen, source = read_settings("run", given_settings(flags)), open_job(job)
     codecs, trained = measure_codecs(source, Settings(**chosen)), []
     folder = _folder(chosen.get("out"), f"bench-{source.name}")
     console = Console(markup=False, highlight=False, record=True)
-    for row in train_with_codecs(source, chosen) if arguments.train else ():
+    for row in train_with_codecs(source, chosen) if train else ():
         print(f"trained with {row['codec']}", flush=True)
         trained.append(row)
     console.print(*codec_tables(codecs, trained))

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import argparse
 from typing import Any
 
-from gradwire.cli.flags import add_command, add_job, add_settings, given_settings
+import click
+
+from gradwire.cli.flags import given_settings, settings
 
 _SETTINGS = ("args", "mode", "up", "down", "local_steps", "init_from", "device", "threads", "precision", "micro_batch")
 
 
-def register(commands: Any) -> None:
-    purpose = "try one batch of a job in this process; show its size, step time and traffic, or its mistake"
-    parser = add_command(commands, "check", purpose, _check)
-    add_job(parser)
-    add_settings(parser, "run", only=(*_SETTINGS, "link", "log", "ship", "no_ship", "config"))
+@click.command()
+@click.argument("job")
+@settings("run", only=(*_SETTINGS, "link", "log", "ship", "no_ship", "config"))
+def check(job: str, **flags: Any) -> None:
+    """Try one batch of a job, and show its figures or its mistake.
 
-
-def _check(arguments: argparse.Namespace) -> None:
+    JOB is a job file, or a built-in job: text or fashion.
+    """
     from gradwire.core.job.source import open_job
     from gradwire.core.settings.config import gather_settings
     from gradwire.launch.tools.dry_run import dry_run
 
-    chosen = gather_settings("run", given_settings(arguments))
-    source = open_job(arguments.job)
+    chosen = gather_settings("run", given_settings(flags))
+    source = open_job(job)
     for topic, finding in dry_run(source, chosen):
         print(f"{topic:<12}{finding}", flush=True)
     print(f"{source.name} is ready to train.")

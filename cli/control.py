@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
-from typing import Any
 
-from gradwire.cli.flags import add_command
+import click
 
 _VERBS = ("pause", "resume", "stop", "checkpoint", "invite", "revoke")
 
 
-def register(commands: Any) -> None:
-    purpose = "steer a run that is under way, from the account that started it"
-    parser = add_command(commands, "control", purpose, _control)
-    parser.add_argument("folder", metavar="RUN_FOLDER", type=Path)
-    parser.add_argument("verb", choices=_VERBS)
-    parser.add_argument("name", metavar="NAME", nargs="?", help="the person to invite or revoke")
+@click.command()
+@click.argument("folder", metavar="RUN_FOLDER", type=Path)
+@click.argument("verb", type=click.Choice(_VERBS))
+@click.argument("name", required=False)
+def control(folder: Path, verb: str, name: str | None) -> None:
+    """Steer a run that is under way, from the account that started it.
 
-
-def _control(arguments: argparse.Namespace) -> None:
+    NAME is the person to invite or revoke.
+    """
     from gradwire.launch.tools.control import steer
 
-    print(steer(arguments.folder.expanduser(), arguments.verb, arguments.name))
+    print(steer(folder.expanduser(), verb, name))

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import argparse
 from typing import Any
 
-from gradwire.cli.flags import add_command, add_counts, add_settings, given_counts, given_settings, pass_on_rest
+import click
+
+from gradwire.cli.flags import given_settings, settings, worker_counts
 
 _SETTINGS = """args link epochs steps max_time local_data mode scaling up down local_steps round_batches device threads
     precision micro_batch config"""
 
 
-def register(commands: Any) -> None:
-    purpose = "time a few steps here, and say how long several workers would take and whether they are worth it"
-    parser = add_command(commands, "estimate", purpose, _estimate)
-    told = "a job file, a built-in job, or a script, whose own arguments come last, after --"
-    parser.add_argument("job", metavar="JOB_OR_SCRIPT", help=told)
-    pass_on_rest(parser)
-    add_counts(parser, "1,2,4,8")
-    add_settings(parser, "run", only=_SETTINGS.split())
-    parser.add_argument("--here", action="store_true", help="the workers share this machine, as under `run`")
-    parser.add_argument("--json", action="store_true", help="print a list with an object for each number of workers")
+@click.command()
+@click.argument("job", metavar="JOB_OR_SCRIPT")
+@click.argument("passed_on", nargs=-1, metavar="[-- ARGUMENTS]")
+@worker_counts("1,2,4,8")
+@settings("run", only=_SETTINGS.split())
+@click.option("--here", is_flag=True, help="the workers share this machine, as under `run`")
+@click.option("--json", is_flag=True, help="print a list with an object for each number of workers")
+def estimate(job: str, passed_on: tuple[str, ...], counts: list[int], here: bool, json: bool, **flags: Any) -> None:
+    """Time a few steps here, and say how long several workers would take.
 
-
-def _estimate(arguments: argparse.Namespace) -> None:
+    JOB_OR_SCRIPT is a job file, a built-in job, or a script, whose own arguments come after --.
+    """
     import contextlib
     import sys
 
@@ -32,13 +32,13 @@ def _estimate(arguments: argparse.Namespace) -> None:
 
     from gradwire.core.settings.config import gather_settings
     from gradwire.core.settings.declared import Settings
-    from gradwire.launch.estimate.predicting import estimate
+    from gradwire.launch.estimate import predicting
     from gradwire.monitor.estimate_report import estimate_report
 
-    settings, counts = Settings(**gather_settings("run", given_settings(arguments))), given_counts(arguments)
+    chosen = Settings(**gather_settings("run", given_settings(flags)))
     with contextlib.redirect_stdout(sys.stderr):  # what a job prints must not spoil the JSON
-        estimates = estimate([arguments.job, *arguments.passed_on], settings, counts, arguments.here)
-    if arguments.json:
+        estimates = predicting.estimate([job, *passed_on], chosen, counts, here)
+    if json:
         print(msgspec.json.format(msgspec.json.encode(estimates)).decode())
     else:
         Console(markup=False, highlight=False).print(*estimate_report(estimates), sep="\n")

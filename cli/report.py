@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
-from typing import Any
 
-from gradwire.cli.flags import add_command
+import click
 
-
-def register(commands: Any) -> None:
-    purpose = "write a run's plots and figures as one HTML page and as PNGs; several runs overlay"
-    parser = add_command(commands, "report", purpose, _report)
-    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
-    where = "where to write (default: report, or comparison for several runs, in the first run's folder)"
-    parser.add_argument("--out", metavar="DIR", type=Path, help=where)
+_WHERE = "where to write (default: report, or comparison for several runs, in the first run's folder)"
 
 
-def _report(arguments: argparse.Namespace) -> None:
+@click.command()
+@click.argument("runs", metavar="RUN_FOLDER...", nargs=-1, required=True, type=Path)
+@click.option("--out", metavar="DIR", type=Path, help=_WHERE)
+def report(runs: tuple[Path, ...], out: Path | None) -> None:
+    """Write a run's plots and figures as a page and as PNGs; several runs overlay."""
     from gradwire.launch.tools.inspection import write_report
 
-    folders = [folder.expanduser() for folder in arguments.runs]
-    print(f"Wrote {write_report(folders, arguments.out and arguments.out.expanduser())}, and its plots beside it")
+    folders = [folder.expanduser() for folder in runs]
+    print(f"Wrote {write_report(folders, out and out.expanduser())}, and its plots beside it")

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 from typing import Any
 
-from gradwire.cli.flags import add_command, add_settings, given_settings
+import click
+
+from gradwire.cli.flags import given_settings, settings
 
 _PATIENCE_SECONDS = 10.0
 
 
-def register(commands: Any) -> None:
-    purpose = "show the state of a running server"
-    parser = add_command(commands, "status", purpose, _status)
-    add_settings(parser, "work", only=("server", "token"))
-    parser.add_argument("--timeout", metavar="TIME", help=f"how long to wait (default: {_PATIENCE_SECONDS:g}s)")
-    parser.add_argument("--json", action="store_true", help="print the whole snapshot as JSON")
-
-
-def _status(arguments: argparse.Namespace) -> None:
+@click.command()
+@settings("work", only=("server", "token"))
+@click.option("--timeout", metavar="TIME", help=f"how long to wait (default: {_PATIENCE_SECONDS:g}s)")
+@click.option("--json", "as_json", is_flag=True, help="print the whole snapshot as JSON")
+def status(as_json: bool, **flags: Any) -> None:
+    """Show the state of a running server."""
     import msgspec
 
     from gradwire.core.settings.config import gather_settings
@@ -27,9 +25,9 @@ def _status(arguments: argparse.Namespace) -> None:
     from gradwire.launch.tools.inspection import ask_server
     from gradwire.monitor.terminal import Terminal
 
-    chosen = gather_settings("work", {"timeout": _PATIENCE_SECONDS} | given_settings(arguments))
+    chosen = gather_settings("work", {"timeout": _PATIENCE_SECONDS} | given_settings(flags))
     snapshot = ask_server(Settings(**chosen))
-    if arguments.json:  # msgspec makes it strict, and json makes it ASCII, which is safe on any terminal
+    if as_json:  # msgspec makes it strict, and json makes it ASCII, which is safe on any terminal
         print(json.dumps(msgspec.json.decode(msgspec.json.encode(snapshot))))
     else:
         Terminal("normal").show_status(snapshot)

@@ -5,18 +5,16 @@ from functools import lru_cache
 
 import torch
 
+from gradwire.compression import codecs
 from gradwire.compression.codec import HEADER, Buffer, Codec, Reader, Shapes, total_size
-from gradwire.compression.codecs.exact import Exact
-from gradwire.compression.codecs.half import Bf16, Fp16
-from gradwire.compression.codecs.integer import Int4, Int8
-from gradwire.compression.codecs.lowrank import LowRank
-from gradwire.compression.codecs.sign import Sign
-from gradwire.compression.codecs.topk import TopK
 from gradwire.compression.delta import Delta
+from gradwire.core.discovery import subclasses_in
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.tensors.transfer import CPU
 
-CODECS: tuple[type[Codec], ...] = (Exact, Fp16, Bf16, Int8, Int4, Sign, TopK, LowRank)
+CODECS: list[type[Codec]] = sorted(
+    (kind for kind in subclasses_in(codecs, Codec) if hasattr(kind, "tag")), key=lambda kind: kind.tag
+)
 _BY_NAME = {codec.name: codec for codec in CODECS}
 _BY_TAG = {codec.tag: codec for codec in CODECS}
 _KNOWN = f"The codecs are {', '.join(_BY_NAME)}."

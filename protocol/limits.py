@@ -1,8 +1,8 @@
-"""The protocol's version and its limits. docs/limits.md states them for users."""
+"""The protocol's version and its limits. docs/reference/commands.md states them for users."""
 
 from gradwire.core.settings.declared import MAX_WORKERS as MAX_WORKERS
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 MAX_CONNECTIONS = 2 * MAX_WORKERS  # room for workers that are still building their model, and for `status`
 HANDSHAKE_SECONDS = 10.0  # from the call to the first frame

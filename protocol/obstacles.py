@@ -8,7 +8,7 @@ from gradwire.core.settings.address import Address
 
 SILENT = (
     "nothing answers: the machine is off or has another address, or a firewall or router drops the call. "
-    "Open or forward the port, or use an SSH tunnel or a VPN (see docs/connecting.md)"
+    "Open or forward the port, or use an SSH tunnel or a VPN (see docs/friends.md)"
 )
 REFUSED = (
     "the machine refuses the call: no server listens on that port yet. "

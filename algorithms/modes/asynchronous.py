@@ -12,6 +12,7 @@ from gradwire.core.settings.declared import Settings
 
 class Asynchronous(Algorithm):
     mode = "async"
+    options = ("staleness",)
 
     def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan:
         staleness = _staleness(measured, current) if settings.staleness is None else settings.staleness

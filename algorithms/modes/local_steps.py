@@ -31,6 +31,7 @@ _LATE_GAIN_POWER, _LATE_SPAN_POWER = 0.85, 0.5  # of the gain; short steps and m
 
 class LocalSteps(Algorithm):
     mode = "local"
+    options = ("local_steps", "outer_lr", "outer_momentum", "staleness")
 
     def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan:
         plan = Plan(
@@ -86,6 +87,9 @@ class OuterStep:
 
     def __init__(self) -> None:
         self.momentum: Tensor | None = None  # checkpoints hold it
+
+    def restore(self, momentum: Tensor | None) -> None:
+        self.momentum = momentum
 
     def take(self, true: Tensor, span: slice, merge: Merge, plan: Plan, share: float) -> None:
         fading = min(1.0, 2 * (effective_count(merge.weights) - 1))

@@ -10,6 +10,7 @@ from gradwire.core.settings.declared import Settings
 
 class Lockstep(Algorithm):
     mode = "sync"
+    options = ("round_batches",)
 
     def plan(self, choice: Choice, settings: Settings, measured: Measurements, current: Plan | None) -> Plan:
         batches = settings.round_batches or measured.workers

@@ -10,19 +10,14 @@ from gradwire.algorithms.algorithm import Choice
 from gradwire.algorithms.measurements import Measurements, Route
 from gradwire.algorithms.planning import wording
 from gradwire.algorithms.planning.tuning import Estimates
-from gradwire.algorithms.registry import ALGORITHMS
+from gradwire.algorithms.registry import ALGORITHMS, MODE_OPTIONS
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.plan import Plan
 from gradwire.core.settings.declared import DECLARED, Settings
+from gradwire.core.text import suggestion
 
-_ONLY_IN = {
-    "local_steps": ("local",),
-    "outer_lr": ("local",),
-    "outer_momentum": ("local",),
-    "staleness": ("local", "async"),
-    "round_batches": ("sync",),
-}
+_PLANNED = ("auto", "local")  # any other mode has dense codecs, unless it is given others
 _GOOD = Choice("local", "topk:0.01", "topk:0.02", 2)  # the thinnest that is known to cost little quality
 _STEPS_TO_CHOOSE_WORKERS = 8  # before the first push on a thin link; until then, some can stand by at no cost
 _COSTLY = 0.8  # of what the other workers add under that one
@@ -46,20 +41,21 @@ class Proposal:
 
 def choose_mode(settings: Settings) -> str:
     """It stays `auto` unless an option of one mode is given."""
-    mode = settings.mode
-    if mode == "auto":
-        given = [modes[0] for name, modes in _ONLY_IN.items() if getattr(settings, name) is not None]
-        mode = given[-1] if given else mode
-    for name, modes in _ONLY_IN.items():
-        if getattr(settings, name) is not None and mode not in modes:
-            raise UsageError(f"{DECLARED[name].flag} applies to --mode {' or '.join(modes)}, and the mode is {mode}")
+    mode, known = settings.mode, ("auto", *ALGORITHMS)
+    if mode not in known:
+        raise UsageError(f"--mode {mode!r}: expected one of {', '.join(known)}{suggestion(mode, known)}")
+    given = [name for name in MODE_OPTIONS if getattr(settings, name) is not None]
+    mode = MODE_OPTIONS[given[-1]][0] if given and mode == "auto" else mode
+    for name in (name for name in given if mode not in MODE_OPTIONS[name]):
+        modes = " or ".join(MODE_OPTIONS[name])
+        raise UsageError(f"{DECLARED[name].flag} applies to --mode {modes}, and the mode is {mode}")
     return mode
 
 
 def is_scaled(settings: Settings) -> bool:
     """Whoever asks for gradients, or for an outer optimizer, has a recipe in mind, and by default gets just that."""
     has_outer_step = settings.outer_lr is not None or settings.outer_momentum is not None
-    has_recipe = has_outer_step or choose_mode(settings) in ("sync", "async")
+    has_recipe = has_outer_step or choose_mode(settings) not in _PLANNED
     return settings.scaling == "auto" if settings.scaling else not has_recipe
 
 
@@ -69,7 +65,7 @@ def is_left_to_gradwire(settings: Settings) -> bool:
 
 def is_all_set(settings: Settings) -> bool:
     """Whether no choice depends on the link."""
-    return choose_mode(settings) in ("sync", "async") or bool(settings.local_steps and settings.up and settings.down)
+    return choose_mode(settings) not in _PLANNED or bool(settings.local_steps and settings.up and settings.down)
 
 
 def make_plan(
@@ -81,8 +77,7 @@ def make_plan(
         return ALGORITHMS[choice.mode].plan(choice, settings, measured, current)
 
     if is_all_set(settings):
-        mode = "local" if settings.local_steps else choose_mode(settings)
-        return Proposal(planned(_dense(mode, settings)._replace(steps=settings.local_steps or 1)))
+        return Proposal(planned(_dense(choose_mode(settings), settings)._replace(steps=settings.local_steps or 1)))
     if measured.slowest is None or measured.typical is None:
         given = (settings.up or _GOOD.up, settings.down or _GOOD.down, settings.local_steps or _GOOD.steps)
         return Proposal(planned(Choice("local", *given)), "until the link is measured", is_measured=False)
@@ -90,8 +85,8 @@ def make_plan(
         estimates, choice = Estimates(measured, measured.slowest), Choice.of(current)
     else:
         estimates, choice = _for_the_slowest_worth_serving(settings, measured, measured.slowest, measured.typical)
-    is_thin = choice.steps > 1 or sum(estimates.link_seconds(choice)) > 2 * estimates.step
-    if measured.step_seconds is None and is_left_to_gradwire(settings) and is_thin and choice.mode == "local":
+    is_first_guess = measured.step_seconds is None and is_left_to_gradwire(settings) and choice.mode == "local"
+    if is_first_guess and (choice.steps > 1 or sum(estimates.link_seconds(choice)) > 2 * estimates.step):
         choice = choice._replace(steps=max(choice.steps, _STEPS_TO_CHOOSE_WORKERS))
     if current and _may_stay(Choice.of(current), choice, settings, estimates, standing):
         choice = Choice.of(current)

@@ -39,17 +39,21 @@ class Estimates:
     @property
     def must_wait(self) -> bool:
         """With late updates, workers swing against each other at a rate that one machine can still bear."""
-        return self.measured.is_fragile and self.measured.workers > 1 and self._model.fragments == 1
+        return self.measured.is_fragile and self._may_wait
+
+    @property
+    def _may_wait(self) -> bool:
+        """Or overlap its pushes. Fragments overlap by themselves, and one worker has nobody to wait for."""
+        return self.measured.workers > 1 and self._model.fragments == 1
 
     def local_choices(self, settings: Settings) -> Iterator[Choice]:
         lengths = [settings.local_steps] if settings.local_steps else [h for h in _STEPS if h <= self.most_steps]
-        is_whole = self.measured.workers > 1 and self._model.fragments == 1  # fragments overlap by themselves
         for steps, pair in itertools.product(lengths, _codec_pairs(settings, self.measured.workers)):
             if not self.must_wait:
                 yield Choice("local", *pair, steps)
-            if self.must_wait or (is_whole and steps == 1):
+            if self.must_wait or (self._may_wait and steps == 1):
                 yield Choice("local", *pair, steps, waits=True)
-            if is_whole and steps <= _MOST_OVERLAPPING_STEPS and not self.must_wait:
+            if self._may_wait and steps <= _MOST_OVERLAPPING_STEPS and not self.must_wait:
                 yield Choice("local", *pair, steps, overlaps=True)
 
     def cost(self, choice: Choice) -> float:

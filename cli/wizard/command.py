@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 from typing import TYPE_CHECKING, Any
+
+import click
 
 from gradwire.core.errors import GradwireError
 from gradwire.core.settings.declared import as_flags
@@ -18,13 +19,9 @@ _ASSUMED_LINK = "20mbit,30ms"
 _AGAIN = {"no": "leave", "same": "with the same settings", "change": "with new answers"}
 
 
-def register(commands: Any) -> None:
-    purpose = "answer a few questions, then run"
-    commands.add_parser("wizard", help=purpose, description=purpose).set_defaults(execute=_wizard)
-
-
-def _wizard(_: argparse.Namespace) -> None:
-    import click
+@click.command()
+def wizard() -> None:
+    """Answer a few questions, then run."""
     from rich.console import Console
 
     from gradwire.cli.wizard.questions import Interview

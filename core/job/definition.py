@@ -31,7 +31,7 @@ class _Unsaid(int):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A model, its data and how to train it. docs/jobs.md describes each field."""
+    """A model, its data and how to train it. docs/reference/jobs.md describes each field."""
 
     model: Callable[[], Any]
     train: Callable[[], Any]

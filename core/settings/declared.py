@@ -75,7 +75,7 @@ class Settings:
     args: dict[str, str] | None = _setting(None, values.pairs, SERVER, "KEY=VALUE",
         "an argument for the job's function; repeat for more")
 
-    mode: str = _setting("auto", values.choice("auto", "sync", "async", "local"), SERVER, "MODE",
+    mode: str = _setting("auto", values.word, SERVER, "MODE",
         "auto, sync, async or local")
     scaling: str | None = _setting(None, values.choice("auto", "none"), SERVER, "auto|none",
         "whether the optimizer is adapted to the number of workers (default: auto, but none in sync and async mode)")

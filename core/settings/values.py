@@ -68,12 +68,17 @@ def _as_float(value: Any) -> float:
 
 def choice(*options: str) -> Reader:
     def read(value: Any) -> str:
-        word = str(value).strip().lower()
-        if word not in options:
-            raise ValueError(f"expected one of {', '.join(options)}{suggestion(word, options)}")
-        return word
+        typed = str(value).strip().lower()
+        if typed not in options:
+            raise ValueError(f"expected one of {', '.join(options)}{suggestion(typed, options)}")
+        return typed
 
     return read
+
+
+def word(value: Any) -> str:
+    """One of some choices that are known only further up."""
+    return text(value).lower()
 
 
 def quantity(value: Any, units: Mapping[str, float], example: str) -> float:

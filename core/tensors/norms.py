@@ -26,9 +26,7 @@ def _size(tensors: Sequence[Tensor]) -> int:
 
 def unread_norm(tensors: Sequence[Tensor]) -> Tensor:
     """Of at least one tensor, on their device."""
-    dense = list(map(gradient_values, tensors))
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
-    return norm
+    return torch.nn.utils.get_total_norm(list(map(gradient_values, tensors)))
 
 
 def gradient_values(gradient: Tensor) -> Tensor:

@@ -238,7 +238,7 @@ class GlobalModel:
         self.view.copy_(state["view"])
         self.view_checksum = checksum_value(self._checksum.refresh())
         self.buffers, self._published_buffers = list(state["buffers"]), list(state["buffers"])
-        self._outer.momentum = None if state["momentum"] is None else state["momentum"].to(self.true.device)
+        self._outer.restore(None if state["momentum"] is None else state["momentum"].to(self.true.device))
         self.extra, self.attributes = state.get("extra", {}), state.get("knobs", {})
         self.extra_state.set_attributes(self.attributes)
         if self.stepper:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradwire.algorithms.planning.planner import choose_mode
+from gradwire.algorithms.registry import MODE_OPTIONS
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.settings.config import overlay
@@ -14,8 +15,7 @@ from gradwire.server.storage.run_folder import RunFolder
 def with_remembered(folder: RunFolder, chosen: Mapping[str, Any]) -> dict[str, Any]:
     stored = folder.manifest.settings if folder.manifest else {}
     if "mode" in chosen and chosen["mode"] != stored.get("mode", "auto"):  # another mode's options would be refused
-        options = ("local_steps", "outer_lr", "outer_momentum", "staleness", "round_batches")
-        stored = {name: value for name, value in stored.items() if name not in options}
+        stored = {name: value for name, value in stored.items() if name not in MODE_OPTIONS}
     try:  # the file may have been edited
         known = read_settings(
             "run", {k: v for k, v in stored.items() if k in DECLARED and "run" in DECLARED[k].commands}

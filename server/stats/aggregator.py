@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from gradwire.core import events
+from gradwire.core.discovery import modules_in
 from gradwire.core.records import (
     EARLIER_WORKERS,
     MAX_METRICS,
@@ -26,11 +27,12 @@ from gradwire.core.records import (
     bounded,
     compression_ratios,
 )
-from gradwire.server.stats.checks import CHECKS
+from gradwire.server.stats import checks
 from gradwire.server.stats.curves import Curve, Parts, paired_improvement
 from gradwire.server.stats.health import Evidence, Health
 from gradwire.server.stats.verdict import verdict
 
+CHECKS = [module.check for module in modules_in(checks)]
 MAX_DEPARTED = 256
 MAX_EPOCHS = 100
 _MAX_CURVES = 64
@@ -130,8 +132,7 @@ class Stats:
         self._state.run.weights, self._evidence.matrices, self._shards = weights, dict(matrices), shards
 
     def take_findings(self) -> list[EventDict]:
-        health = self._state.health
-        news, health.news = health.news, []
+        news = self._state.health.take_news()
         return [{"event": "finding", **msgspec.structs.asdict(finding)} for finding in news]
 
     def stop_reason(self) -> str | None:
@@ -172,8 +173,7 @@ class Stats:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = msgspec.convert(state, _State)
         self._evidence.run, self._evidence.health = self._state.run, self._state.health
-        self._state.health.watch.recent.clear()
-        self._state.health.stale_validations = 0  # whoever resumes after an early stop wants to go on
+        self._state.health.resume()
         for worker in self._state.run.workers.values():
             worker.state, worker.rates = "left", Rates()
 

@@ -25,6 +25,17 @@ class Health(msgspec.Struct):
             return f"the last {patience} validations did not beat the best"
         return "the training loss has levelled off" if patience and not has_validation and self.is_level else None
 
+    def note_validation(self, is_best: bool) -> None:
+        self.stale_validations = 0 if is_best else self.stale_validations + 1
+
+    def resume(self) -> None:
+        self.watch.recent.clear()
+        self.stale_validations = 0  # whoever resumes after an early stop wants to go on
+
+    def take_news(self) -> list[Finding]:
+        news, self.news = self.news, []
+        return news
+
     def note(self, finding: Finding, seconds: float) -> None:
         earlier = next((f for f in self.findings if (f.kind, f.worker) == (finding.kind, finding.worker)), None)
         count = earlier.count + 1 if earlier else 1

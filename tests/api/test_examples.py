@@ -30,7 +30,7 @@ def test_the_classes_learn_and_call_back(capsys):
 
 
 def test_the_documented_loop_and_its_job_learn_alike():
-    loop, job = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "from-a-loop.md").read_text(), re.S)[:2]
+    job, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "jobs.md").read_text(), re.S)[:2]
     Path("project.py").write_text(
         "import toy_job\n"
         "make_model, load_train, load_val = toy_job.job().model, toy_job.job().train, toy_job.job().val\n"

@@ -8,9 +8,10 @@ import pytest
 
 import gradwire
 import toy_job
-from gradwire.cli.main import build_parser, main
+from gradwire.cli.main import main
 from harness import EXACT, TESTS, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
+from typed import command_named
 
 SHARED = "--config --device --log --restarts --threads --timeout --token --up"
 SERVER = """--arg --bind --checkpoint-every --deadline --down --early-stop --epochs --init-from --insecure
@@ -63,10 +64,8 @@ def test_the_public_names():
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_the_flags(command):
-    parser = build_parser()
-    for word in command.split():
-        parser = parser._subparsers._group_actions[0].choices[word]
-    assert set(parser._option_string_actions) - {"-h", "--help"} == set(FLAGS[command].split())
+    flags = {flag for each in command_named(command).params for flag in each.opts if flag.startswith("-")}
+    assert flags == set(FLAGS[command].split())
 
 
 def stored_job():

@@ -125,7 +125,7 @@ def test_a_port_in_use_is_named(tmp_path, capsys):
 
 
 def test_help_does_not_load_torch():
-    check = "import sys, gradwire.cli.main as cli; cli.build_parser(); sys.exit('torch' in sys.modules)"
+    check = "import sys, gradwire.cli.main as cli; cli.main(['--help']); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

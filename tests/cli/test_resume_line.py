@@ -6,11 +6,11 @@ import shlex
 import pytest
 
 import gradwire
-from gradwire.cli.flags import given_settings
-from gradwire.cli.main import build_parser, main
+from gradwire.cli.main import main
 from gradwire.core.settings.declared import read_settings
 from gradwire.server.storage.keys import make_token
 from harness import PATIENCE, TOY_JOB, free_port, in_thread, read_events, wait_until
+from typed import settings_in
 
 
 @pytest.mark.skipif(os.name != "posix", reason="reads the line as a POSIX shell does")
@@ -24,5 +24,5 @@ def test_the_line_keeps_the_address_and_what_the_folder_forgets_but_no_token(cap
         assert main(["control", "my run", "stop"]) == 0
         serving.result(PATIENCE)
         line = capsys.readouterr().out.split("Resume with:\n")[1].splitlines()[0]
-        again = given_settings(build_parser().parse_args(shlex.split(line)[1:]))
+        again = settings_in(shlex.split(line)[1:])
         assert read_settings("serve", again) == read_settings("serve", given | {"bind": kept["bind"], "resume": True})

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from gradwire.cli.flags import given_settings
-from gradwire.cli.main import build_parser, main
+from gradwire.cli.main import main
 from gradwire.cli.wizard import command as wizard_command
 from gradwire.core.errors import GradwireError
 from gradwire.core.settings.config import gather_settings
 from gradwire.launch import entry
 from harness import PATIENCE, TOY_JOB, as_in_a_terminal, read_summary
+from typed import settings_in
 
 in_a_terminal = pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
 
@@ -61,7 +61,7 @@ def test_bad_answers_are_asked_again_and_command_config_and_run_agree(answering,
     assert (code, command, path) == (0, "serve", TOY_JOB)
     assert (chosen["min_workers"], chosen["epochs"], chosen["up"], chosen["web"]) == (3, 2.5, "int8", "127.0.0.1:9000")
     typed = next(line for line in output.splitlines() if line.startswith("  gradwire serve"))
-    flags = given_settings(build_parser().parse_args(shlex.split(typed)[1:]))
+    flags = settings_in(shlex.split(typed)[1:])
     assert gather_settings("serve", flags) == gather_settings("serve", {"config": "gradwire.toml"}) == chosen
     assert "gradwire work" in output and "invalid input" in output
 

@@ -12,14 +12,14 @@ import msgspec
 import pytest
 
 import toy_job
-from gradwire.cli.flags import given_settings
-from gradwire.cli.main import build_parser, main
+from gradwire.cli.main import main
 from gradwire.core.errors import UsageError
 from gradwire.core.settings import values
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.config import gather_settings
 from gradwire.core.settings.declared import DECLARED, as_flags, read_settings
 from harness import ROOT, TOY_JOB, Cluster, wait_until
+from typed import settings_in
 
 RANGES = {name: declared.read for name, declared in DECLARED.items() if isinstance(declared.read, values.Range)}
 NUMBERS = [0, 1, -1, 2, 0.5, 1025, 2**32, sys.maxsize, 10**400, 1e-320, 1e10, 1e308, math.inf, math.nan, True]
@@ -38,7 +38,7 @@ def any_value(pick, depth=0):
 
 
 def test_any_value_is_refused_by_name_or_survives_a_resume_and_a_restart():
-    pick, parser, accepted = random.Random(0), build_parser(), 0
+    pick, accepted = random.Random(0), 0
     for name, declared in DECLARED.items():
         command = min(declared.commands)
         for value in [*NUMBERS, *WORDS, *(any_value(pick) for _ in range(150))]:
@@ -52,7 +52,7 @@ def test_any_value_is_refused_by_name_or_survives_a_resume_and_a_restart():
                 msgspec.msgpack.encode(chosen)
                 assert read_settings(command, json.loads(msgspec.json.encode(chosen))) == chosen
             if flags := as_flags(chosen):
-                assert read_settings(command, given_settings(parser.parse_args([command, "job", *flags]))) == chosen
+                assert read_settings(command, settings_in([command, "job", *flags])) == chosen
     assert accepted > 1000
 
 
@@ -64,7 +64,7 @@ def test_a_range_holds_at_both_ends_and_is_in_the_docs(name):
             read_settings(min(declared.commands), {name: outside})
     assert allowed(str(highest(allowed))) == highest(allowed)
     assert allowed(str(lowest(allowed))) == lowest(allowed)
-    rows = (ROOT / "docs/limits.md").read_text(encoding="utf-8").splitlines()
+    rows = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8").splitlines()
     assert any(f"`{declared.flag}`" in row and f"| {allowed}" in row for row in rows)
 
 

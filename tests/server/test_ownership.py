@@ -1,6 +1,7 @@
 """Each state of the server has one writer: its own class, or the one file that a shared record names."""
 
 import ast
+import collections
 
 from harness import ROOT
 
@@ -13,8 +14,12 @@ WRITERS = {
     "levelling": {"level", "own"},
     "loops": {"loop"},
     "sites": {"site"},
+    "connections": {"event", "network"},
+    "aggregator": {"run", "work", "worker", "_worker", "_evidence"},
+    "trend": {"run", "health"},
+    "bottleneck": {"run", "health"},
 }
-TORCHS = {"data", "grad"}
+NOT_OURS = {"data", "grad", "__cause__"}
 
 
 def fields_declared_in(tree):
@@ -28,13 +33,13 @@ def writes_in(tree):
 
 
 def test_no_file_writes_the_fields_of_anothers_classes():
-    foreign, shared = [], set()
+    writers = collections.defaultdict(set)
     for path in (ROOT / "server").rglob("*.py"):
         tree = ast.parse(path.read_text(encoding="utf-8"))
-        own = fields_declared_in(tree) | TORCHS
+        own = fields_declared_in(tree) | NOT_OURS
         for node in (node for node in writes_in(tree) if ast.unparse(node.value) != "self" and node.attr not in own):
-            if ast.unparse(node.value).rpartition(".")[2] in WRITERS.get(path.stem, ()):
-                shared.add(path.stem)
-            else:
-                foreign.append(f"{path.name}: {ast.unparse(node)}")
-    assert foreign == [] and shared == WRITERS.keys()
+            record = ast.unparse(node.value).partition("(")[0].rpartition(".")[2]
+            assert record in WRITERS.get(path.stem, ()), f"{path.name} writes {ast.unparse(node)}"
+            writers[record, node.attr].add(path.stem)
+    assert max(map(len, writers.values())) == 1
+    assert set().union(*writers.values()) == WRITERS.keys()

@@ -70,8 +70,6 @@ class TorchEngine:
         self._layout, self._model, self._parameters = weights.layout, model, parameters
         self.has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
         self._autocast = _AUTOCAST.get(settings.precision)
-        if self._autocast and device.type == "mps" and not torch.amp.is_autocast_available("mps"):
-            raise UsageError(f"--precision {settings.precision} on mps needs torch 2.5 or newer")
         self._micro_batch = settings.micro_batch or _NO_LIMIT
         self._is_coupled: bool | None = None
         self._is_scaled = self._autocast == torch.float16 or any(p.dtype == torch.float16 for p in parameters)

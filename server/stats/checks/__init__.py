@@ -1,5 +1,1 @@
-"""The health checks. Each gets every event, once the aggregator has counted it, and yields findings."""
-
-from gradwire.server.stats.checks import bottleneck, gradients, non_finite, trend
-
-CHECKS = (gradients.check, non_finite.check, trend.check, bottleneck.check)
+"""Each file here has a `check`. It gets every event, once the aggregator has counted it, and yields findings."""

@@ -1,0 +1,10 @@
+from ._classes import CentralServer as CentralServer
+from ._classes import TrainingNode as TrainingNode
+from ._functions import run as run
+from ._functions import serve as serve
+from ._functions import work as work
+from ._join import join as join
+from ._lightning import LightningCallback as LightningCallback
+from ._trainer import TrainerCallback as TrainerCallback
+from .core.errors import GradwireError as GradwireError
+from .core.job.definition import Job as Job
