@@ -146,7 +146,7 @@ def plot(results: dict[Case, dict[str, str]]) -> Figure:
 
 def main() -> None:
     parser = parser_for("guard_grid", __doc__)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     grid = list(cases(options.seeds))
     with multiprocessing.get_context("spawn").Pool() as pool:

@@ -230,7 +230,7 @@ class GlobalModel:
             "momentum": self._outer.momentum,
             "optimizer": self.stepper.state_dict() if self.stepper else {"optimizers": [], "schedulers": []},
             "extra": self.extra,
-            "knobs": self.attributes,
+            "knobs": self.attributes,  # the key of format 2
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

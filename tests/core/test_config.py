@@ -7,6 +7,8 @@ from gradwire.core.errors import UsageError
 from gradwire.core.job.source import open_job
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.config import format_config, gather_settings
+from gradwire.core.settings.declared import Settings
+from gradwire.server.run.choices import check_settings
 from harness import read_model
 
 CONFIG = '# réglages\nmode = "sync"\nmax-time = "1h30m"\nname = "lab"\n\n[args]\nhidden-size = 8\n'
@@ -57,7 +59,7 @@ def test_a_written_config_reads_back():
 )
 def test_a_mistake_in_a_config_file_is_named(content, complaint):
     with pytest.raises(UsageError, match=complaint):
-        read(content)
+        check_settings(Settings(**read(content)))
 
 
 @pytest.mark.parametrize(

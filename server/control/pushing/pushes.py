@@ -84,7 +84,7 @@ class Pushes:
         plan, counts = self._replanner.plan, worker.pushes
         if plan.closing == "batches" and self._lifecycle.phase is Phase.ENDING and not push.is_final:
             return
-        batches = self._tickets_of(worker, push)
+        batches = self._batches_of(worker, push)
         earlier = None if push.is_final or push.fragment is None else self._rounds.open.get((push.fragment, False))
         if earlier and not earlier.level and any(held.worker is worker for held in earlier.pushes):
             self._close(earlier)  # two overlapping pushes in one mean would each count for half
@@ -176,7 +176,7 @@ class Pushes:
         self._outbox.add(events.Notice(Finding("remainder", text, worker.name)))
         self._lifecycle.note_lost_remainder(worker)
 
-    def _tickets_of(self, worker: WorkerState, push: Push) -> list[BatchRef]:
+    def _batches_of(self, worker: WorkerState, push: Push) -> list[BatchRef]:
         plan, lockstep, counts = self._replanner.plan, self._rounds.lockstep, worker.pushes
         is_gradient = plan.payload == "gradient"
         if is_gradient != (push.fragment is None) or (push.fragment or 0) >= self._fragments:

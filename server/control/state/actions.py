@@ -21,7 +21,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Deliver:
-    """Load the batch's batch, then send it with the lease."""
+    """Load the batch's samples, then send them with the lease."""
 
     peer: int
     lease: Lease

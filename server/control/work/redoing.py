@@ -12,7 +12,7 @@ from gradwire.server.control.state.workers import WorkerState
 from gradwire.server.data.ledger import BatchRef, Ledger
 
 _REMEMBERED = 2048
-_REMEMBERED_OF_A_STREAM = 32  # whose batches hold their batches
+_REMEMBERED_OF_A_STREAM = 32  # whose batches hold their samples
 
 
 @dataclass

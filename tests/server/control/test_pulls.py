@@ -55,7 +55,7 @@ def test_a_slow_joiner_shows_its_progress_and_catches_up_past_the_usual_log(monk
         wait_until(lambda: cluster.seen("round"))
         with contextlib.closing(Shaper(cluster.server.address, 5e5, 1e9)) as link:
             joiner = cluster.add_worker(other_first_weights(**fields), server=str(link.address), name="slow")
-            (own,) = wait_until(lambda: [pull for pull in joiner.transfers() if pull.done])
+            (own,) = wait_until(lambda: [pull for pull in joiner.client.transfers() if pull.done])
             (seen,) = wait_until(lambda: cluster.server.snapshot.transfers)
             wait_until(lambda: any("slow" in event["by"] for event in cluster.seen("round")))
             cluster.server.stop()
