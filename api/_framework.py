@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib
+import logging
+import math
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradwire._checkpoints import own_checkpoint
 from gradwire._join import checked_size, chosen_settings, given_index, joined
 from gradwire.core.errors import UsageError
+from gradwire.core.records import without_split
+from gradwire.core.tensors.tree import first_length
 from gradwire.worker.script.loop import Loop
 
 
@@ -66,10 +70,12 @@ class FrameworkCallback:
                 f"the {type(self).__name__} to go on alone, or make a new one for a new run"
             )
 
-    def _enter(self, model: nn.Module, optimizers: Any, steps_left: float) -> None:
-        steps = int(steps_left) if 1 <= steps_left <= 2**32 else None
+    def _enter(self, model: nn.Module, optimizers: Any, schedulers: Any, length: float) -> None:
+        steps = int(length) if 1 <= length <= 2**32 else None
         run = self._block.enter_context(
-            joined(model, optimizers, self._batch_size or 1, steps, self._settings, True, self._resumed_index)
+            joined(
+                model, optimizers, schedulers, self._batch_size or 1, steps, self._settings, True, self._resumed_index
+            )
         )
         self._loop, self._index = run._loop, run.index
         if self._loop:
@@ -77,7 +83,7 @@ class FrameworkCallback:
 
     def _samples_in(self, batch: Any) -> int:
         """0 stands for the given `batch_size`."""
-        return 0 if self._batch_size else _first_length(batch)
+        return 0 if self._batch_size else first_length(batch)
 
     @contextlib.contextmanager
     def _resuming(self, folder: Path, find: Callable[[Path], str | None]) -> Iterator[str | None]:
@@ -85,9 +91,27 @@ class FrameworkCallback:
         with own_checkpoint(folder, find, given_index()) as (path, self._resumed_index):
             yield path
 
-    def _finish(self) -> None:
-        """Wait for the other loops and the final weights."""
+    def _report_validation(self, figures: Mapping[str, Any]) -> None:
+        """A framework's names say that they are of validation, and ours need not."""
+        named = {without_split(name): value for name, value in figures.items() if _is_number(value)}
+        loss = "loss" if "loss" in named else next((name for name in named if "loss" in name), None)
+        if self._loop and loss:
+            self._loop.report_validation(named[loss], {name: named[name] for name in named if name != "loss"})
+        elif self._loop and named:
+            _warn_once("validation logs no loss, so the run does not hear of it")
+
+    def _train_undivided(self, reason: str) -> None:
+        _warn_once(f"this copy trains on all of its data, since {reason}")
+
+    def _await_final_weights(self) -> None:
+        """The server then waits for their validation."""
         if self._loop:
+            self._loop.finish(will_validate=True)
+
+    def _finish(self, is_early: bool = False) -> None:
+        """Wait for the other loops and the final weights. If it `is_early`, they stop too."""
+        if self._loop:
+            self._loop.finish(is_early)
             self._loop = None
             self._block.close()
             self._has_finished = True
@@ -97,6 +121,20 @@ class FrameworkCallback:
         self._loop = None
         with self._changes:
             self._block.__exit__(type(error), error, error.__traceback__)
+
+
+def last_multiples(after: int, until: int, intervals: Iterable[Any]) -> list[int]:
+    """Of each interval that is given, the last in that stretch."""
+    return sorted({last for each in intervals if each and (last := until - until % math.ceil(each)) > after})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("gradwire").warning("%s", text)
 
 
 @functools.cache
@@ -114,14 +152,3 @@ def _first_installed(names: Iterable[str]) -> list[str]:
         else:
             return [name]
     return []
-
-
-def _first_length(batch: Any) -> int:
-    """That of the first array, or list of texts, in a batch of any structure. 0 if it has none."""
-    if shape := getattr(batch, "shape", None):
-        return int(shape[0])
-    if isinstance(batch, list | tuple) and batch and all(isinstance(part, str) for part in batch):
-        return len(batch)
-    batch = vars(batch) if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__") else batch
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(_first_length, parts)), 0)

@@ -7,17 +7,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
+from gradwire._batches import Batches
 from gradwire.core.errors import UsageError
 from gradwire.core.optimizers.building import check_holdings, unnested
 from gradwire.core.optimizers.rates import is_optimizer
 from gradwire.core.settings.config import gather_settings
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.scripts import INDEX_VARIABLE, KEYWORDS, script_settings, supervised_script
+from gradwire.worker.script.figures import validation_report
 from gradwire.worker.script.loop import Loop
+from gradwire.worker.script.schedule import checked_schedulers
 
 
 class Run:
@@ -34,43 +35,24 @@ class Run:
     def batches(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
-        collate_fn: Callable[[list[Any]], Any] = default_collate,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         drop_last: bool = False,
-    ) -> _Batches:
-        """In place of a shuffling DataLoader: each pass gives this loop's share of an epoch. All have the dataset."""
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise UsageError(
-                f"run.batches() needs a dataset with __len__ and __getitem__, not a {type(dataset).__name__}"
-            )
-        if len(dataset) < (checked_size(batch_size) if drop_last else min(1, checked_size(batch_size))):
-            raise UsageError(f"run.batches(): a dataset of {len(dataset)} samples gives no batch")
-        return _Batches(self._loop, dataset, batch_size, collate_fn, drop_last)
+    ) -> Batches:
+        """Each pass gives this copy's share of an epoch: of a DataLoader, or of a dataset in shuffled batches."""
+        return Batches.of(
+            self._loop, dataset, None if batch_size is None else checked_size(batch_size), collate_fn, drop_last
+        )
 
     def report(self, loss: float | Tensor | None = None, **metrics: float | Tensor) -> None:
         """Show figures of the present step on the run's dashboard and plots."""
         if self._loop:
             self._loop.report(metrics if loss is None else {"loss": loss, **metrics})
 
-
-class _Batches:
-    def __init__(
-        self, loop: Loop | None, dataset: Any, size: int, collate: Callable[[list[Any]], Any], drop_last: bool
-    ) -> None:
-        self._loop, self._dataset, self._size, self._collate, self._drop_last = loop, dataset, size, collate, drop_last
-
-    def __len__(self) -> int:
-        """The batches of one epoch, over all loops."""
-        return len(self._dataset) // self._size if self._drop_last else -(-len(self._dataset) // self._size)
-
-    def __iter__(self) -> Iterator[Any]:
-        dataset, read_many = self._dataset, getattr(self._dataset, "__getitems__", None)
-        for indices in self._loop.indices(len(dataset), self._size, self._drop_last) if self._loop else self._alone():
-            yield self._collate(read_many(indices) if read_many else [dataset[index] for index in indices])
-
-    def _alone(self) -> Iterator[list[int]]:
-        return (part.tolist() for part in torch.randperm(len(self._dataset)).split(self._size)[: len(self)])
+    def report_validation(self, loss: float | Tensor, **metrics: float | Tensor) -> None:
+        """Held-out figures of the weights that the model has now. They feed the plots, --best and --early-stop."""
+        self._loop.report_validation(loss, metrics) if self._loop else validation_report(loss, metrics)
 
 
 def join(
@@ -79,6 +61,7 @@ def join(
     *,
     batch_size: int = 1,
     steps: int | None = None,
+    scheduler: Any = None,
     **settings: Any,
 ) -> contextlib.AbstractContextManager[Run]:
     """Inside the block, the steps of `optimizer`, or of a list of them, train the run's shared model.
@@ -86,14 +69,16 @@ def join(
     Leaving it waits for the other loops, and leaves the final weights in `model`. With no server, given as `server=`
     or in the environment, the block trains alone. `batch_size` weighs this loop's steps against those of others.
     On private data, `steps` is the loop's length, by which loops of different lengths are paced to end together.
+    A `scheduler`, or a list of them, is sized as for one machine and follows the whole run.
     """
-    return joined(model, optimizer, batch_size, steps, settings, is_driven=False)
+    return joined(model, optimizer, scheduler, batch_size, steps, settings, is_driven=False)
 
 
 @contextlib.contextmanager
 def joined(
     model: Any,
     optimizer: Any,
+    scheduler: Any,
     batch_size: int,
     steps: int | None,
     given: Mapping[str, Any],
@@ -105,6 +90,7 @@ def joined(
     for each in optimizers:
         if not is_optimizer(each):
             raise UsageError(f"join() takes an optimizer or a list of them, not a {type(each).__name__}")
+    schedulers = checked_schedulers(scheduler)
     checked_size(batch_size)
     length = 0 if steps is None else checked_size(steps, "steps")
     if "server" not in chosen:
@@ -119,7 +105,7 @@ def joined(
             "join() cannot share a model that torch.distributed also syncs: run one plain loop for each GPU"
         )
     settings, index = Settings(**chosen), given_index() if index is None else index
-    loop = Loop(whole, optimizers, settings, index, batch_size, length, is_driven)
+    loop = Loop(whole, optimizers, schedulers, settings, index, batch_size, length, is_driven)
     with supervised_script(settings), loop.running():
         yield Run(loop)
 

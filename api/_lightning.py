@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from gradwire._checkpoints import namesake_of, own_folder
 from gradwire._framework import FrameworkCallback
+from gradwire._lightning_steps import LightningSteps, obstacle_to_dividing
 from gradwire.core.errors import UsageError
-from gradwire.worker.script.order import own_order
 from gradwire.worker.script.watching.hooks import replaced
 
 
@@ -27,8 +26,6 @@ class LightningCallback(FrameworkCallback):
 
     def __init__(self, *, batch_size: int | None = None, **settings: Any) -> None:
         super().__init__(batch_size=batch_size, **settings)
-        self._orders = contextlib.ExitStack()
-        self._reordered: Any = None
         self._backward: list[Tensor] = []  # in this batch
         self._losses: list[Tensor] = []  # of each batch in this step
 
@@ -54,21 +51,28 @@ class LightningCallback(FrameworkCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._has_server:
             return
-        steps_left = trainer.estimated_stepping_batches - trainer.fit_loop.epoch_loop._batches_that_stepped
-        self._enter(pl_module, trainer.optimizers, steps_left)
+        configs, is_automatic = trainer.lr_scheduler_configs, pl_module.automatic_optimization
+        by_step = [each for each in configs if each.interval == "step" or not is_automatic]
+        self._enter(
+            pl_module, trainer.optimizers, [each.scheduler for each in by_step], trainer.estimated_stepping_batches
+        )
+        assert self._loop
+        self._loop.schedule.assume([each.frequency * is_automatic for each in by_step])
         self._backward, self._losses = [], []
-        if not self._index:
-            return
-        for saver in trainer.checkpoint_callbacks:
+        for saver in trainer.checkpoint_callbacks if self._index else ():
             if getattr(saver, "dirpath", None):
                 self._changes.enter_context(replaced(saver, "dirpath", own_folder(saver.dirpath, self._index)))
-        self._changes.callback(self._reorder, None)
-        self._reorder(trainer.fit_loop._combined_loader)
-        iter(trainer.fit_loop._data_fetcher)  # it has begun the first epoch in the old order
+        if obstacle := obstacle_to_dividing(trainer):
+            self._train_undivided(obstacle)
+        else:
+            self._changes.enter_context(LightningSteps(trainer, self._loop, self._await_final_weights).leading())
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._loop and self._index:
-            self._reorder(trainer.fit_loop._combined_loader)  # it may have been loaded anew
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stop_if_ended(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop and not trainer.sanity_checking:
+            self._report_validation(trainer._logger_connector.metrics["callback"])
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._loop and not pl_module.automatic_optimization:
@@ -85,13 +89,10 @@ class LightningCallback(FrameworkCallback):
             self._losses.append(sum(backward[1:], backward[0]))
         self._backward = []
         self._loop.end_batch(self._samples_in(batch), self._take_loss)
-        if self._loop.client.has_ended or _is_last_batch(trainer, batch_idx):
-            self._finish()  # now, so that the last validation and checkpoint are of the final weights
-            if not _is_last_batch(trainer, batch_idx):
-                self._stop(trainer)
+        self._stop_if_ended(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish()
+        self._finish(is_early=bool(trainer.should_stop))
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._changes.close()
@@ -103,22 +104,12 @@ class LightningCallback(FrameworkCallback):
         losses, self._losses = self._losses, []
         return {"loss": sum(losses[1:], losses[0]) / len(losses)} if losses else {}
 
-    def _reorder(self, combined: Any) -> None:
-        if combined is not self._reordered:
-            self._orders.close()
-            self._reordered = combined
-            for loader in {id(each): each for each in combined.flattened}.values() if combined is not None else ():
-                self._orders.enter_context(own_order(loader, self._index))
-
-    def _stop(self, trainer: Any) -> None:
+    def _stop_if_ended(self, trainer: Any) -> None:
+        is_at_limit = trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch
+        if not self._loop or not self._loop.client.has_ended or is_at_limit:
+            return
         trainer.should_stop = True
         self._changes.callback(setattr, trainer, "should_stop", False)
         # Either of these would overrule that.
         self._changes.enter_context(replaced(trainer.fit_loop, "min_epochs", 0))
         self._changes.enter_context(replaced(trainer.fit_loop.epoch_loop, "min_steps", None))
-
-
-def _is_last_batch(trainer: Any, number: int) -> bool:
-    ends_epoch = trainer.is_last_batch or number + 1 >= trainer.num_training_batches
-    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-    return bool(0 <= trainer.max_steps <= trainer.global_step or (ends_epoch and is_last_epoch))

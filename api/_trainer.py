@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gradwire._checkpoints import namesake_of, own_folder
 from gradwire._framework import FrameworkCallback
+from gradwire._trainer_steps import TrainerSteps
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.worker.script.order import own_order
 from gradwire.worker.script.watching.hooks import replaced
 
 # Trainer has no hook for errors, so they are seen leaving these methods. Not every release has them all.
@@ -25,6 +25,7 @@ _WATCHED = (
     "get_batch_samples",
     "training_step",
 )
+_NO_SCORES = ("runtime", "_per_second", "model_preparation_time")
 
 
 class TrainerCallback(FrameworkCallback):
@@ -35,7 +36,7 @@ class TrainerCallback(FrameworkCallback):
 
     _LIBRARIES: ClassVar = {"transformers": "TrainerCallback"}
     _EXTRA = "trainer"
-    _is_due_to_join = False
+    _is_due_to_join, _prefix = False, ""
     _depth = _samples = 0
     _loss: float | Tensor = 0.0
 
@@ -63,11 +64,18 @@ class TrainerCallback(FrameworkCallback):
         if not self._is_due_to_join:
             return
         self._is_due_to_join = False
-        self._enter(objects["model"], objects["optimizer"], state.max_steps - state.global_step)
-        loader = objects["train_dataloader"]
-        self._changes.enter_context(own_order(getattr(loader, "base_dataloader", loader), self._index))
+        trainer = _calling_trainer(state)
+        self._enter(objects["model"], objects["optimizer"], objects.get("lr_scheduler"), state.max_steps)
+        assert self._loop
+        self._loop.schedule.assume([1])
         if self._index:
             self._changes.enter_context(replaced(args, "output_dir", own_folder(args.output_dir, self._index)))
+        if not hasattr(trainer, "_run_epoch"):
+            return self._train_undivided("this release of transformers is too old to share out its epochs")
+        # The last evaluation and checkpoint are of the final weights, unless those are to be the best checkpoint.
+        at_end = (lambda: None) if args.load_best_model_at_end else self._await_final_weights
+        self._changes.enter_context(TrainerSteps(trainer, self._loop, at_end).leading())
+        self._changes.enter_context(replaced(trainer, "_run_epoch", self._watched(trainer._run_epoch)))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._loop:
@@ -75,18 +83,18 @@ class TrainerCallback(FrameworkCallback):
         samples, loss, self._samples, self._loss = self._samples, self._loss, 0, 0.0
         self._loop.end_batch(samples, lambda: {"loss": loss})
         control.should_training_stop |= self._loop.client.has_ended
-        self.on_epoch_end(args, state, control)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """The last evaluation and checkpoint are of the final weights, unless those are to be the best checkpoint."""
-        is_run_over = self._loop is not None and self._loop.client.has_ended
-        if is_run_over or (control.should_training_stop and not args.load_best_model_at_end):
-            self._finish()
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+        """Of several sets, only the first counts."""
+        own = next((name.removesuffix("runtime") for name in metrics or () if name.endswith("_runtime")), "eval_")
+        self._prefix = self._prefix or own
+        figures = {name.removeprefix(own): metrics[name] for name in metrics or () if name.startswith(self._prefix)}
+        self._report_validation({name: value for name, value in figures.items() if not name.endswith(_NO_SCORES)})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         with self._changes:
             self.on_epoch_begin(args, state, control, **objects)  # one that resumed at its last step has had no epoch
-            self._finish()
+            self._finish(is_early=state.global_step < state.max_steps)
 
     def _measured(self, training_step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Callbacks are shown neither the batch nor, between two logs, the loss."""

@@ -13,7 +13,7 @@ from gradwire.cli.flags import given_settings, settings
 from gradwire.core.settings.declared import DECLARED
 from gradwire.launch.processes import interrupts
 
-_NOT_FOR_SCRIPTS = """args round_batches val_every val_batches best export_best loaders skip_batches ship no_ship
+_NOT_FOR_SCRIPTS = """args round_batches val_every val_batches export_best loaders skip_batches
     precision micro_batch cache local_data on address worker_cpus worker_gpus"""
 
 

@@ -166,6 +166,15 @@ class Validated(Event, tag="validation"):
     metrics: dict[str, Any]  # None in a file, where it was not finite
     epochs: float = 0.0
     parts: list[tuple[float, float]] = []
+    worker: str | UnsetType = UNSET  # the script that validated
+
+
+class DataCompared(Event, tag="data"):
+    """Whether a script shares out its epochs with the others."""
+
+    worker: str
+    is_shared: bool
+    reason: str
 
 
 class Checkpointed(Event, tag="checkpoint"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -152,6 +153,11 @@ class Validation(msgspec.Struct):
     metrics: dict[str, float]
 
 
+def without_split(name: str) -> str:
+    """`val_loss` and `eval/loss` give `loss`."""
+    return re.sub(r"^(eval|val|valid|validation)[_/]", "", name)
+
+
 class Criterion(msgspec.Struct, frozen=True):
     """What makes one validation better than another."""
 
@@ -167,6 +173,7 @@ class Criterion(msgspec.Struct, frozen=True):
 
     def _cost(self, validation: Validation) -> float:
         value = {**validation.metrics, "loss": validation.loss}.get(self.metric, math.nan)
+        value = validation.loss if math.isnan(value) and without_split(self.metric) == "loss" else value
         return (value if self.direction == "min" else -value) if math.isfinite(value) else math.inf
 
 

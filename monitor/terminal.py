@@ -140,6 +140,10 @@ def announce(event: EventDict) -> None:
             log.info("plan: %s", text)
         case {"event": "plan"}:
             log.debug("plan: %s (%s)", event["plan"], event["reason"])
+        case {"event": "data", "is_shared": True}:
+            log.info("%s shares out each epoch: %s", event["worker"], event["reason"])
+        case {"event": "data"}:
+            log.info("%s keeps all of its own data: %s", event["worker"], event["reason"])
         case {"event": "validation"}:
             figures = "".join(f", {name} {value:.4f}" for name, value in event["metrics"].items())
             log.info("validation after %d samples: loss %.4f%s", event["samples"], event["loss"], figures)

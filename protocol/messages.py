@@ -27,6 +27,8 @@ from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol import limits
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Samples = Annotated[int, Meta(ge=0, le=2**32)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 LARGEST = 1e300  # of a figure
 Finite = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
@@ -34,11 +36,13 @@ Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_LENGTH)]
 
 MAX_NORMS = 1024  # in one report
 MAX_BURSTS = 16
+MAX_SCHEDULERS = 16
 EVERY_EPOCH = 2**62
 SKETCH_WIDTH = 256
 NEW_LAYOUT = "weights that were frozen are now trained, so every worker joins anew"
 
 Attributes = dict[str, bool | int | float | str]  # see core/model/extra_state.py
+Gaps = Annotated[list[Count], Meta(max_length=MAX_SCHEDULERS)]  # for each scheduler, the steps between two of its own
 Burst = tuple[Count, Amount]  # bytes that arrived in one stretch, and the seconds that they took
 
 
@@ -74,6 +78,9 @@ class Offer(Message, frozen=True):
     promoted: list[str] = []  # built frozen, and trained by now
     sets_length: bool = False  # in epochs or batches, so a script's one pass over shared data lasts the whole run
     earlier_blocks: Count = 0  # of a launched script, each of which was a run of its own
+    epochs: Amount | None = None  # the run's --epochs
+    seed: Count = 0
+    script_seed: Count = 0  # torch's, in the script that brought the model
 
 
 class WantCode(Message, frozen=True):
@@ -107,6 +114,7 @@ class FirstModel(Message, frozen=True):
     name: Name
     layout: list[Entry]
     is_adaptive: bool
+    seed: Count = 0
 
 
 class LoopState(msgspec.Struct, array_like=True, frozen=True):
@@ -169,6 +177,9 @@ class Welcome(Message, frozen=True):
     incarnation: Name  # of this server process
     version: Count | None = None  # that the worker's view turned out to be
     index: Count = 0
+    has_trained: bool = False  # these three tell a script where the run stands
+    progress: Share = 0.0
+    gaps: Gaps = []
 
 
 class Refusal(Message, frozen=True):
@@ -232,6 +243,38 @@ class Arrived(Message, frozen=True):
     is_pull: bool
 
 
+class Dataset(msgspec.Struct, array_like=True, frozen=True):
+    """A script's training data."""
+
+    steps: Count  # of an epoch; 0 until a stream has ended
+    samples: Count
+    digests: Annotated[list[Name], Meta(max_length=64)]  # of more and more samples, for as long as there was time
+    order: Annotated[str, Meta(max_length=64)]  # a digest of the first epoch's batches
+    is_stream: bool = False
+
+
+class Declare(Message, frozen=True):
+    """A script is about to go through this data. Its orders then say how."""
+
+    data: Dataset
+    start: Count  # the steps that it has taken, by a state that it has restored
+    ahead: Annotated[int, Meta(ge=0, le=64)]  # leases that it wants beyond the usual
+    insists: bool  # on sharing, so the same data in other batches is a mistake
+    is_own: bool = False  # whatever the others have
+
+
+class Reading(msgspec.Struct, array_like=True, frozen=True):
+    is_shared: bool
+    start: Count = 0  # these two are for data of its own: the steps to pass over
+    turn: Count = 0  # and its number among loops that have the same
+
+
+class EpochEnds(Message, frozen=True):
+    """The shared stream has only so many steps."""
+
+    steps: Annotated[int, Meta(ge=1, le=2**62)]
+
+
 class Orders(Message, frozen=True):
     lane = Lane.MODEL
     plan: Plan
@@ -240,7 +283,9 @@ class Orders(Message, frozen=True):
     round_end: Count | None = None  # in lockstep: the batches below this number belong to the open round
     scale: Scale | None = None  # of local steps
     is_paused: bool = False  # also before the start
+    reading: Reading | None = None  # of the data that it has declared
     epochs_done: Count = 0  # for a loop that waits for the end of its epoch
+    epoch_start: Count = 0  # the steps of those epochs
     push_at: Count | None = None  # on private data: push all fragments at this step, in place of every `steps`
     settled_edit: Count = 0  # the updates before this hold the outcome of its edits, up to this id
 
@@ -248,10 +293,37 @@ class Orders(Message, frozen=True):
 class WantBatches(Message, frozen=True):
     """A script goes through a dataset that every script has."""
 
-    length: Annotated[int, Meta(ge=1, le=2**32)]
-    batch_size: Annotated[int, Meta(ge=1, le=2**32)]
-    drop_last: bool
     epochs: Count  # it takes batches of so many, from the run's first
+    limit: Count = 0  # and, unless this is 0, only the run's first so many
+
+
+class NoMore(Message, frozen=True):
+    """For now, the leases that came before are all that the loop gets."""
+
+    lane = Lane.DATA
+    generation: Count
+
+
+class Validated(Message, frozen=True):
+    """A script's held-out figures. It waits for the answer, since the server may want its weights."""
+
+    lane = Lane.MODEL
+    loss: Finite
+    metrics: Annotated[dict[Text, Finite], Meta(max_length=MAX_METRICS)]
+
+
+class Judged(Message, frozen=True):
+    wants_weights: bool
+
+
+class BestWeights(Message, frozen=True):
+    """The body is the trained tensors, then the buffers."""
+
+    lane = Lane.MODEL
+
+
+class Kept(Message, frozen=True):
+    """The best weights have arrived."""
 
 
 class Edit(Message, frozen=True):
@@ -273,6 +345,8 @@ class Finished(Message, frozen=True):
     """A script has left its loop, and waits for the final weights."""
 
     lane = Lane.MODEL
+    is_early: bool = False  # it has decided that training is over, for the other copies too
+    will_validate: bool = False  # the final weights
 
 
 class Extra(Message, frozen=True):
@@ -319,6 +393,7 @@ class Lease(Message, frozen=True):
     indices: list[Count] = []  # only for a worker that may hold or keep them
     keep: bool = False
     position: Count = 0  # the run's batches before it, for schedulers
+    epoch_steps: Count = 0  # for a script, once they are known
 
 
 MARKED_STEPS = range(3, 6)  # a loop reseeds after its first step, and may have drawn the second batch by then
@@ -333,10 +408,13 @@ class Computed(Message, frozen=True):
     metrics: Annotated[dict[Text, Finite], Meta(max_length=256)] = {}
     kept: bool = False  # the batch's samples are now in the worker's cache
     batch_bytes: Count = 0  # as they came with the lease
-    own_samples: Annotated[int, Meta(ge=0, le=2**32)] = 0  # of a script's step on data of its own, which has no lease
+    own_samples: Samples = 0  # of a script's step on data of its own, which has no lease
     mark: Finite = 0.0  # of such a step's gradient, early on; loops on the same data have the same
     version: Count = 0  # of the view on which it took the step
     length: Count = 0  # of that loop, or of its epoch, if it is known
+    samples: Samples | None = None  # of a lease that the script has filled by itself
+    progress: Share = 0.0  # of a script, if it knows its length
+    gaps: Gaps = []
 
 
 class Failed(Message, frozen=True):
@@ -399,6 +477,8 @@ class Push(Message, frozen=True):
     own_batches: Annotated[int, Meta(ge=0, le=2**20)] = 0  # these two had no leases
     own_samples: Annotated[int, Meta(ge=0, le=2**52)] = 0
     own_total: Count = 0  # such steps in all, of this loop
+    own_position: Count = 0  # in data that it has declared
+    samples: list[Samples] = []  # of each of `batches`, if the script has filled them by itself
 
 
 class Flush(Message, frozen=True):
@@ -430,23 +510,25 @@ class Goodbye(Message, frozen=True):
 
 
 _Joining = Knock | Ask | WantCode | Join | Probed | Want
-_FromScript = Propose | FirstModel | LostView | WantBatches | Edit | Finished
+_OfOwnLoop = Declare | WantBatches | EpochEnds | Edit | Validated | BestWeights | Finished
+_FromScript = Propose | FirstModel | LostView | _OfOwnLoop
 _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye | Extra | Changed
 FromWorker = _Joining | _FromScript | _Working
 _Admitting = Offer | Code | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
-FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra
+_ToScript = NoMore | Judged | Kept
+FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra | _ToScript
 
 
 def needs_own_loop(message: Message, body: memoryview) -> bool:
     """Whether it tells of private data, an edit or an end of its own, none of which the built-in loop has."""
     match message:
         case Push():
-            return bool(message.own_batches or message.own_samples)
+            return bool(message.own_batches or message.own_samples or message.samples)
         case Computed():
-            return bool(message.own_samples)
+            return bool(message.own_samples) or message.samples is not None
         case Flushed():
             return bool(len(body))
-    return isinstance(message, WantBatches | Edit | Finished)
+    return isinstance(message, _OfOwnLoop)
 
 
 _LENGTH = struct.Struct("<I")

@@ -8,7 +8,6 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -25,11 +24,11 @@ from gradwire.core.settings.address import Address
 from gradwire.protocol import limits, messages, network
 from gradwire.protocol.endpoint import Closed, Opened, Received
 from gradwire.server.control.coordinator import TICK_SECONDS, Coordinator
-from gradwire.server.control.state.actions import Deliver, Drop, Send
+from gradwire.server.control.state.actions import Deliver, Drop, Send, ShareData
 from gradwire.server.control.state.phase import Phase
 from gradwire.server.job.loading import Delivery, Loader, Unreadable
 from gradwire.server.model.requests import Answer, RoundClosed
-from gradwire.server.network.ending import announce_end
+from gradwire.server.network.ending import StopRequest, announce_end
 from gradwire.server.network.first_model import FirstModelUpload
 from gradwire.server.network.owner import Owner
 from gradwire.server.network.peers import Peers
@@ -45,11 +44,6 @@ from gradwire.server.storage.summary import make_summary
 log = logging.getLogger(__name__)
 
 _EVENTS_PER_TURN = 512
-
-
-@dataclass(frozen=True)
-class _StopRequest:
-    skips_flush: bool = False
 
 
 class Server:
@@ -113,13 +107,13 @@ class Server:
     def stop(self) -> None:
         """Finish with a checkpoint and the summary. Safe from any thread and from a signal handler."""
         self.was_stopped = True
-        self._link.post(_StopRequest())
+        self._link.post(StopRequest())
         if not self.is_serving:
             self._setup.store.gives_up.set()
 
     def skip_flush(self) -> bool:
         """Stop without the workers' remainders. False if it is past that. Safe wherever `stop` is."""
-        self._link.post(_StopRequest(skips_flush=True))
+        self._link.post(StopRequest(skips_flush=True))
         return self.is_serving
 
     def fail(self, error: GradwireError) -> None:
@@ -161,7 +155,7 @@ class Server:
                         upload.leave(event.peer)
                     case Exception():
                         raise event
-                    case _StopRequest():
+                    case StopRequest():
                         return False
                 if self.has_model:
                     break
@@ -247,7 +241,7 @@ class Server:
         while (event := self._link.next_event(TICK_SECONDS)) is not last:
             if isinstance(event, Opened | Closed):
                 self._peers.note(event)
-            elif isinstance(event, _StopRequest | Exception):
+            elif isinstance(event, StopRequest | Exception):
                 kept.append(event)
         for event in kept:
             self._link.post(event)
@@ -290,7 +284,7 @@ class Server:
                 event.run()
             case Unreadable():
                 coordinator.note_unreadable(event.peer, event.lease, event.reason)
-            case _StopRequest():
+            case StopRequest():
                 coordinator.skip_flush("Ctrl-C skipped the flush") if event.skips_flush else coordinator.stop()
             case Exception():
                 raise event
@@ -303,6 +297,8 @@ class Server:
                     self._link.send(action.peer, action.message, action.body)
                 case Deliver():
                     deliveries.append((action.peer, action.lease, action.batch))
+                case ShareData():
+                    self._runtime.share_data(action)
                 case Drop():
                     self._link.drop(action.peer, action.reason)
                 case events.Event():
@@ -341,7 +337,7 @@ class Server:
         if not self.has_model:
             return self._stats.snapshot(status=status, waiting_for="a script that calls gradwire.join")
         coordinator = self._coordinator
-        progress = 1.0 if status == "completed" else coordinator.progress.at(coordinator.ledger.amount_done)
+        progress = 1.0 if status == "completed" else coordinator.share_done
         is_under_way = status == "running" and progress > 0
         return self._stats.snapshot(
             status=status,
@@ -384,7 +380,7 @@ class Server:
         self.stayed_to_the_end = {worker.name for worker in self._coordinator.workers.all}
         status = "failed" if failure else self._coordinator.lifecycle.status
         end = messages.End(status, str(failure or "")[: limits.MAX_TEXT_LENGTH], incarnation=secrets.token_hex(8))
-        announce_end(self._setup, self._link, self._peers, end, self._take_events)
+        announce_end(self._setup, self._link, self._peers, self._runtime, end, self._take_events)
         self._runtime.model_thread.close()
         self._take_late_events()
 

@@ -14,7 +14,7 @@ from gradwire.core import clock
 from gradwire.core.errors import RunFailedError, UsageError
 from gradwire.core.records import Transfer
 from gradwire.core.settings.declared import Settings
-from gradwire.core.tensors.raw import raw_bytes
+from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, network
 from gradwire.protocol.endpoint import Closed, Received
@@ -39,7 +39,7 @@ class Client(Connection):
         self._codec = parse_codec(settings.up) if settings.up else None
         self.index, self.own_steps = index, OwnSteps()
         self.session: Session | None = None
-        self.has_ended = self._is_stopping = False
+        self.has_ended = self._is_stopping = self._will_validate = False
         self._leaving: Session | None = None
 
     # What a loop calls, inside `connected`
@@ -65,12 +65,23 @@ class Client(Connection):
                 if not self._turn():
                     self._wait()
 
-    def finish(self, edit: Proposal | None) -> None:
+    def report_validation(self, report: messages.Validated, weights: Callable[[], list[Buffer]]) -> None:
+        """It waits for the server's answer. After the run's end, only a loop that has said so is heard."""
+        session = self.session if self.has_ended else self.keep_up(lambda session: session.may_step)
+        if session is None:
+            return
+        session.note_validated(report)
+        if self._wait_in(session, lambda: session.judged is not None) and session.judged == messages.Judged(True):
+            session.send_best(weights())
+            self._wait_in(session, lambda: not (self.has_ended and session.unkept))
+
+    def finish(self, edit: Proposal | None, how: messages.Finished) -> None:
         """Flush, and wait for the other loops and the run's end."""
+        self._will_validate = (how.will_validate and not self.has_ended) or self._will_validate
         while not self.has_ended:
             with self.distrusting():
                 if self.session:
-                    self.session.finish(edit)
+                    self.session.finish(edit, how)
                 if not self._turn():
                     self._wait()
 
@@ -94,6 +105,14 @@ class Client(Connection):
         return session.transfers() if session else []
 
     # Events
+
+    def _wait_in(self, session: Session, is_there: Callable[[], bool]) -> bool:
+        """False if that session is lost first."""
+        while self.session is session and not is_there():
+            with self.distrusting():
+                if not self._turn():
+                    self._wait()
+        return self.session is session
 
     def _turn(self) -> bool:
         """Deal with one event, or else push once. Whether there was either to do."""
@@ -166,7 +185,8 @@ class Client(Connection):
     def _on_end(self, end: messages.End, body: memoryview) -> None:
         if self.session:
             log.info("the run has %s; this worker computed %d batches", printable(end.status), self.session.batches)
-        self._say_goodbye(with_push=False)
+        if not (self._will_validate and end.status == "completed"):
+            self._say_goodbye(with_push=False)
         if self._settings.stay:
             self._begin_waiting()
             return
@@ -176,7 +196,7 @@ class Client(Connection):
         self._hooks.on_end(end, body)
 
     def _on_closed(self, reason: str) -> None:
-        if self.session:
+        if self.session and not self.has_ended:
             level = logging.INFO if reason == messages.NEW_LAYOUT else logging.WARNING
             log.log(level, "lost the server at %s: %s", self._address, reason)
             self._begin_waiting()

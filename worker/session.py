@@ -14,7 +14,7 @@ from gradwire.compression.codec import Codec, NonFiniteError
 from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.records import Transfer
-from gradwire.core.tensors.raw import raw_bytes
+from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.protocol import messages
 from gradwire.protocol.batches import decode_batch
 from gradwire.protocol.endpoint import Endpoint
@@ -53,8 +53,11 @@ class Trained:
     weight: float = 0.0  # 0 if the loss is not known
     metrics: Mapping[str, float] = field(default_factory=dict)
     is_cached: bool = False
-    mark: float = 0.0  # these two are as in `Computed`
+    mark: float = 0.0  # these four are as in `Computed`
     length: int = 0
+    progress: float = 0.0
+    gaps: list[int] = field(default_factory=list)
+    own_position: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,10 @@ class Session:
         self._exchange = Exchange(self._replica, welcome.incarnation, codec, self._send, self.meter, own.count)
         self._leases: dict[int, tuple[Lease, memoryview]] = {}
         self._lease_bytes: dict[int, int] = {}  # of those that the loop has taken
-        self._wanted: messages.WantBatches | None = None
+        self._told: dict[type, messages.Message] = {}
+        self.welcome, self.has_all_leases = welcome, False
+        self.judged: messages.Judged | None = None  # the answer to its last validation
+        self.unkept = 0  # uploads of best weights that have not arrived
         self._held_flush: messages.Flush | None = None
         self._last_number = self._proposed = 0
         self._must_push = self._has_begun = self._has_had_lease = self._has_finished = False
@@ -102,6 +108,11 @@ class Session:
         return bool(self._leases) and (round_end is None or min(self._leases) < round_end)
 
     @property
+    def leases(self) -> list[Lease]:
+        """In the order in which they will be taken."""
+        return [self._leases[number][0] for number in sorted(self._leases)]
+
+    @property
     def is_level(self) -> bool:
         return self._exchange.is_level
 
@@ -115,10 +126,19 @@ class Session:
 
     # What a loop tells
 
-    def want(self, batches: messages.WantBatches) -> None:
-        if batches != self._wanted:
-            self._wanted = batches
-            self._send(batches)
+    def tell(self, message: messages.Declare | messages.WantBatches | messages.EpochEnds) -> None:
+        """Unless it is what the server knows already."""
+        if message != self._told.get(type(message)):
+            self._told[type(message)] = message
+            self._send(message)
+
+    def note_validated(self, report: messages.Validated) -> None:
+        self.judged = None
+        self._send(report)
+
+    def send_best(self, weights: list[Buffer]) -> None:
+        self.unkept += 1
+        self._send(messages.BestWeights(), weights)
 
     def take_lease(self) -> tuple[Lease, memoryview]:
         """With its packed batch, if the server has sent one."""
@@ -135,7 +155,9 @@ class Session:
         lease, own = batch.lease, self._own
         if not self._counts(lease):
             return
-        self._exchange.note_batch(lease.number if lease else None, batch.samples)
+        is_filled = lease is not None and not lease.samples  # the server knows only the place of a script's batch
+        self._exchange.note_batch(lease.number if lease else None, batch.samples, is_filled)
+        self._exchange.own_position = batch.own_position
         self._must_push &= lease is not None
         self.batches, own.count = self.batches + 1, own.count + (lease is None)
         self.meter.totals["compute_seconds"] += batch.seconds
@@ -152,6 +174,9 @@ class Session:
             mark=batch.mark,
             version=self._replica.version or 0,
             length=batch.length,
+            samples=batch.samples if is_filled else None,
+            progress=batch.progress,
+            gaps=batch.gaps,
         )
         is_ample = lease is None or len(self._leases) * batch.seconds > _AMPLE_QUEUE_SECONDS
         self._link.send(self._peer, computed, lazily=is_ample)
@@ -178,7 +203,7 @@ class Session:
             self._send(edit.message, edit.body)
         return not self._awaits_edit
 
-    def finish(self, edit: Proposal | None) -> None:
+    def finish(self, edit: Proposal | None, how: messages.Finished) -> None:
         """The loop has taken its last step. The session then waits for the run's end."""
         if self._has_finished or self._own.unsent:
             return
@@ -187,7 +212,7 @@ class Session:
         self._is_parked = self._has_finished = True
         if edit:
             self.propose(edit)
-        self._send(messages.Finished())
+        self._send(how)
 
     # What the client calls
 
@@ -200,6 +225,13 @@ class Session:
             case Lease():
                 if message.generation == self._exchange.generation:
                     self._leases[message.number], self._has_had_lease = (message, body), True
+                    self.has_all_leases = False
+            case messages.NoMore():
+                self.has_all_leases = message.generation == self._exchange.generation
+            case messages.Judged():
+                self.judged = message
+            case messages.Kept():
+                self.unkept -= 1
             case messages.RunFigures():
                 self._report_seconds = message.report_seconds
                 if None not in message.loss:

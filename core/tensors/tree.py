@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -104,6 +105,17 @@ def arrays_in(tree: Any, depth: int = 0) -> Iterator[Tensor | np.ndarray[Any, An
     elif isinstance(tree, Mapping | list | tuple) and depth < MAX_DEPTH:
         for item in tree.values() if isinstance(tree, Mapping) else tree:
             yield from arrays_in(item, depth + 1)
+
+
+def first_length(batch: Any) -> int:
+    """That of the first array, or list of texts, in a batch of any structure. 0 if it has none."""
+    if shape := getattr(batch, "shape", None):
+        return int(shape[0])
+    if isinstance(batch, list | tuple) and batch and all(isinstance(part, str) for part in batch):
+        return len(batch)
+    batch = vars(batch) if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__") else batch
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return next(filter(None, map(first_length, parts)), 0)
 
 
 def map_tensors(tree: Any, function: Callable[[Tensor], Any]) -> Any:

@@ -18,8 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.optimizers.rates import is_adaptive
-from gradwire.launch.estimate.loop_length import Length, loop_length
 from gradwire.launch.estimate.timing import StepTimer, Timed
+from gradwire.worker.script.watching.loop_length import Length, loop_length
 
 
 class _Probe:

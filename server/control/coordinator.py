@@ -33,6 +33,7 @@ from gradwire.server.control.state.actions import Outbox
 from gradwire.server.control.state.phase import NEW_LAYOUT, Lifecycle, Phase
 from gradwire.server.control.state.workers import Workers, WorkerState
 from gradwire.server.control.work import loops
+from gradwire.server.control.work.datasets import Datasets
 from gradwire.server.control.work.failures import Failures
 from gradwire.server.control.work.leasing import Caching, Leaser
 from gradwire.server.control.work.loops import Loops
@@ -74,8 +75,10 @@ class Coordinator:
         self.workers, self.ledger, self.outbox = workers, ledger, outbox = Workers(), Ledger(), Outbox()
         self.train_seconds = self._now = self._ticked_at = 0.0
         self._sites, self._edits = Sites(ledger, outbox), Edits(workers, ledger, outbox)
+        self._loops, self._datasets = Loops(workers, ledger, outbox), Datasets(identity.shared, workers, ledger, outbox)
         if state:
-            self._sites.load_state_dict(state)
+            for part in (self._sites, self._loops, self._datasets):
+                part.load_state_dict(state)
             self.train_seconds = state["train_seconds"]
             progress.load_state_dict(state, settings.max_time)
             ledger.load_state_dict(state["ledger"])
@@ -86,7 +89,7 @@ class Coordinator:
         self._failures = Failures(settings.skip_batches, workers, ledger, outbox)
         self._downlink = Downlink(log, model.pull_bytes, workers, outbox)
         self._leaser = Leaser(caching, workers, ledger, progress, self._failures, log, outbox)
-        parts = (self.replanner, self._leaser, self._failures, self.rounds, self._sites)
+        parts = (self.replanner, self._leaser, self._failures, self.rounds, self._sites, self._datasets)
         self._pushes = Pushes(model.fragments, lifecycle, workers, ledger, progress, *parts, log, outbox)
         self._membership = Membership(
             identity,
@@ -98,9 +101,9 @@ class Coordinator:
             self._downlink,
             self._sites,
             self._edits,
+            self._loops,
             outbox,
         )
-        self._loops = Loops(workers, ledger, outbox)
         self._spares = Spares(settings, workers, self.replanner, self._membership, outbox)
 
     # What the server asks
@@ -112,6 +115,11 @@ class Coordinator:
     @property
     def wants_batches(self) -> bool:
         return not self.ledger.exhausted and self.ledger.waiting < 16 + 2 * len(self.workers.by_peer)
+
+    @property
+    def share_done(self) -> float:
+        """By the run's limits or the scripts' own lengths, whichever will end it first."""
+        return max(self.progress.at(self.ledger.amount_done), self._loops.progress)
 
     @property
     def next_deadline(self) -> float:
@@ -144,8 +152,9 @@ class Coordinator:
     def state_dict(self) -> dict[str, Any]:
         """It matches the global model as of its last answer, since a push counts only when its round has closed."""
         times = {"train_seconds": self.train_seconds, **self.progress.state_dict(self._settings.max_time)}
-        sites = self._sites.state_dict({w.id for w in self.workers.all})
-        return {"rounds": self.rounds.applied, **times, "ledger": self.ledger.state_dict(), **sites}
+        scripts = self._sites.state_dict({w.id for w in self.workers.all})
+        scripts |= self._loops.state_dict() | self._datasets.state_dict()
+        return {"rounds": self.rounds.applied, **times, "ledger": self.ledger.state_dict(), **scripts}
 
     def is_behind(self, version: int | None, done: int) -> bool:
         """Whether a script's view holds work that this server lost when it was killed."""
@@ -155,7 +164,10 @@ class Coordinator:
     # Events
 
     def supply(self, batches: list[BatchRef], exhausted: bool) -> None:
+        whole_epochs = self.ledger.whole_epochs
         self.ledger.supply(batches, exhausted)
+        if self.ledger.whole_epochs > whole_epochs and not self._identity.has_job:  # loops wait to hear of that
+            self._membership.catch_all_up(self._now)
         self._leaser.wake_all()
 
     def join(self, peer: int, request: messages.Join, now: float, guest: str | None = None) -> WorkerState | None:
@@ -184,6 +196,8 @@ class Coordinator:
                 self._sites.note_step(worker, message)
                 if not message.own_samples:
                     self._leaser.note_computed(worker, message, now)
+                if self._loops.has_stopped_early:  # only now, since it may have been validating the same epoch
+                    self.stop("completed")
             case messages.Push():
                 self._on_push(worker, message, body)
             case messages.Arrived():
@@ -206,13 +220,21 @@ class Coordinator:
                 if not len(body):
                     self._membership.restart(worker, "frozen weights thawed on it", now)
                 self.lay_out_anew(keeps_round=True)
+            case messages.Declare():
+                try:
+                    self._datasets.declare(worker, message, now)
+                except UsageError as error:
+                    self.bar(worker, str(error))
             case messages.WantBatches():
-                self._loops.want(worker.loop, message.epochs)
+                self._loops.want(worker.loop, message)
                 self._leaser.wake(worker)
+                self._membership.catch_up(worker, now)
+            case messages.EpochEnds() if self._datasets.end_stream(message.steps):
+                self._leaser.end_first_epoch(message.steps)
             case messages.Edit():
                 self._edits.take(worker, message, body, self.plan.local_steps)
             case messages.Finished():
-                self._loops.finish(worker.loop)
+                self._loops.finish(worker.loop, message)
                 self._sites.note_finished(worker)
                 self._membership.restart(worker, "it finished", now, is_present=False)
             case messages.Goodbye():
@@ -327,6 +349,8 @@ class Coordinator:
             self._tick()
         if self.lifecycle.phase is Phase.GATHERING and not self.waiting_for():
             self._train(self.replanner.propose(now, afresh=True) or self.plan)
+        for worker in self._datasets.decide(now):
+            self._membership.catch_up(worker, now)
         self._pushes.reopen_disowned()
         has_all = self.ledger.is_complete or self.ledger.done >= (self.progress.batches or math.inf)
         are_finished = self._loops.are_all_finished and not self._sites.may_return(self._settings.timeout, now)

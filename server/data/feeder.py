@@ -14,11 +14,10 @@ from gradwire.core.errors import UsageError
 from gradwire.core.job.datasets import Data, seeded
 from gradwire.core.job.definition import Job
 from gradwire.core.job.seeding import derive_seed, load_seed
+from gradwire.core.job.shuffling import count_shards, shuffled
 from gradwire.core.job.user_code import user_code
 from gradwire.server.data.ledger import BatchRef
 
-_MAX_SHARDS = 64
-_MIN_SHARD_BATCHES = 8
 _BATCHES_AT_ONCE = 4096
 _STREAMED_AT_ONCE = 4
 
@@ -32,6 +31,12 @@ class DataShape:
     drop_last: bool
     sampler: Callable[[int], Iterable[int]] | None = None
     stream: Data | None = None
+    is_counted: bool = False  # the workers cut their own batches, so the length is in steps
+
+    @classmethod
+    def counted(cls, steps: int) -> DataShape:
+        """With 0 steps, the first epoch has no end."""
+        return cls(steps or None, 1, False, is_counted=True)
 
     @classmethod
     def of(cls, job: Job, data: Data) -> DataShape:
@@ -52,12 +57,11 @@ class Feeder:
         self._epochs = math.inf if epochs is None else epochs
         if data.stream and data.sampler:
             raise UsageError("a sampler needs a dataset with __getitem__ and __len__, and train() is iterable")
-        if data.length is None and epochs is not None and epochs % 1:
+        if data.stream and data.length is None and epochs is not None and epochs % 1:
             raise UsageError(
                 "a fraction of an epoch needs the dataset's length: give it __len__, or use --steps or --max-time"
             )
-        self.shards = max(1, min(_MAX_SHARDS, (data.length or 0) // data.batch_size // _MIN_SHARD_BATCHES))
-        self.shards = 1 if data.stream else self.shards
+        self.shards = 1 if data.stream or data.is_counted else count_shards(data.length or 0, data.batch_size)
         self._refs = itertools.islice(self._all_refs(*start), batches and max(0, batches - start[1]))
         self._next = next(self._refs, None)
 
@@ -73,7 +77,8 @@ class Feeder:
     def _all_refs(self, first_epoch: int, number: int) -> Iterator[BatchRef]:
         for epoch in itertools.takewhile(lambda epoch: epoch < self._epochs, itertools.count(first_epoch)):
             first, covered = number, 0.0
-            for ref in self._streamed(epoch, first) if self._data.stream else self._indexed(epoch, first):
+            cut = self._streamed if self._data.stream else self._counted if self._data.is_counted else self._indexed
+            for ref in cut(epoch, first):
                 if self._epochs - epoch < 1 and covered >= self._epochs - epoch - 1e-9:
                     return
                 covered += ref.share
@@ -83,33 +88,22 @@ class Feeder:
                 cause = "drop_last leaves no batch" if self._data.drop_last else "there are no samples"
                 raise UsageError(f"epoch {epoch} is empty: {cause}")
 
+    def _counted(self, epoch: int, first_number: int) -> Iterator[BatchRef]:
+        steps = self._data.length
+        for index in range(steps) if steps else itertools.count():
+            yield BatchRef(
+                first_number + index, epoch, index, 0, 0, 1 / steps if steps else 0.0, epoch_steps=steps or 0
+            )
+
     def _indexed(self, epoch: int, first_number: int) -> Iterator[BatchRef]:
-        size = self._data.batch_size
-        order, shard_of = self._sampled(epoch) if self._data.sampler else self._shuffled(epoch)
+        size, length = self._data.batch_size, self._data.length or 0
+        order, shard_of = self._sampled(epoch) if self._data.sampler else shuffled(length, size, self._seed, epoch)
         if self._data.drop_last:
             order = order[: len(order) // size * size]
         for index, start in enumerate(range(0, len(order), size)):
             indices = order[start : start + size]
             shard = int(shard_of[min(index, len(shard_of) - 1)])
             yield BatchRef(first_number + index, epoch, index, shard, len(indices), len(indices) / len(order), indices)
-
-    def _shuffled(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The epoch's samples in order, and each batch's shard.
-
-        Shards are drawn at random, so sorted data still gives mixed batches. RandomState's streams are frozen,
-        so a run resumes on any NumPy.
-        """
-        size, length = self._data.batch_size, self._data.length or 0
-        everything = np.random.RandomState(derive_seed(self._seed, "shards")).permutation(length).astype(np.int64)
-        cuts = np.arange(1, self.shards) * (length // size) // self.shards * size
-        shards = np.split(everything, cuts)
-        random = np.random.RandomState(derive_seed(self._seed, "epoch", epoch))
-        sequence = random.permutation(self.shards)
-        shuffled = [random.permutation(shards[shard]) for shard in sequence]
-        whole = [samples[: len(samples) // size * size] for samples in shuffled]
-        rest = [samples[len(samples) // size * size :] for samples in shuffled]
-        shard_of = np.repeat(sequence, [len(samples) // size for samples in whole])
-        return np.concatenate(whole + rest), shard_of if len(shard_of) else sequence
 
     def _sampled(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         assert self._data.sampler is not None

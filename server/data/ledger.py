@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class BatchRef:
     share: float  # of its epoch
     indices: NDArray[np.int64] | None = None
     content: Any = None  # a stream cannot be read again, so its batch stays here until it is done
+    epoch_steps: int | None = None  # of a batch that the worker cuts by itself; 0 while they are not known
 
     def __lt__(self, other: BatchRef) -> bool:
         return self.number < other.number
@@ -53,6 +55,20 @@ class Ledger:
         return self.done_below + len(self._done) + self.unleased
 
     @property
+    def position(self) -> int:
+        """The batches that are done or out on lease."""
+        return self.done_below + len(self._done) + self.out
+
+    @property
+    def has_leased(self) -> bool:
+        return self.position > 0
+
+    @property
+    def first_fresh(self) -> int:
+        """The number of the first batch that nobody has had."""
+        return batch.number if (batch := self.peek_fresh()) else max(self._supplied_below, self.done_below)
+
+    @property
     def amount_done(self) -> tuple[float, int]:
         return self.epochs_done, self.done
 
@@ -68,6 +84,28 @@ class Ledger:
     def restart_point(self) -> tuple[int, int]:
         """The epoch from which batches must be made again after a restart, and its first number."""
         return max((epoch, first) for epoch, first in self._epoch_starts.items() if first <= self.done_below)
+
+    def begin_at(self, start: int, epoch_steps: int) -> None:
+        """The weights have had so many steps before this run."""
+        epoch = start // epoch_steps if epoch_steps else 0
+        self.done_below, self._epoch_starts = start, {epoch: epoch * epoch_steps}
+        self.epochs_done = start / epoch_steps if epoch_steps else 0.0
+
+    def end_first_epoch(self, steps: int) -> None:
+        """Its length was not known. No batch beyond it may be out."""
+        fresh = (deque(batch for batch in batches if batch.number < steps) for batches in self._fresh.values())
+        self._fresh = {key: batches for key, batches in zip(self._fresh, fresh, strict=True) if batches}
+        self._returned = sorted(batch for batch in self._returned if batch.number < steps)
+        self.waiting = len(self._returned) + sum(map(len, self._fresh.values()))
+        self._supplied_below, self.exhausted, self.epochs_done = steps, False, 1.0
+
+    def count_waiting(self, epochs: int, limit: int) -> float:
+        """Of so many epochs, and below the limit. Infinite if more of them are still to be supplied."""
+        is_all_here = self.exhausted or limit <= self._supplied_below or epochs <= max(self._epoch_starts)
+        if not is_all_here:
+            return math.inf
+        fresh = (min(len(own), max(0, limit - own[0].number)) for key, own in self._fresh.items() if key[0] < epochs)
+        return len(self._returned) + sum(fresh)
 
     def supply(self, batches: Iterable[BatchRef], exhausted: bool) -> None:
         for batch in batches:

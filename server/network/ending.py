@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import msgspec
 
@@ -11,19 +12,27 @@ from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.protocol import messages
 from gradwire.protocol.endpoint import Received, ServerEnd
 from gradwire.server.network.peers import Peers
+from gradwire.server.run.runtime import Runtime
 from gradwire.server.run.setup import RunSetup
 
 _PATIENCE_SECONDS = 3.0
+_VALIDATING_SECONDS = 300.0  # model.pt is written only afterwards
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    skips_flush: bool = False
 
 
 def announce_end(
     setup: RunSetup,
     link: ServerEnd,
     peers: Peers,
+    runtime: Runtime,
     end: messages.End,
     take_events: Callable[[float], Iterator[object]],
 ) -> None:
-    """It waits a little for their last figures. One that is still downloading gets longer."""
+    """It waits a little for their last figures. One that is still downloading, or validates the result, gets longer."""
     has_weights = not setup.job and end.status != "failed"
     peers.tell_workers(*(_with_final_weights(setup, end) if has_weights else (end, [])))
     for peer in peers.open - peers.admitted.keys():
@@ -31,7 +40,16 @@ def announce_end(
     cursors = {peer: connection.worker.cursor for peer, connection in peers.admitted.items()}
     behind = {peer for peer, cursor in cursors.items() if cursor.pulling is not None or cursor.in_transit}
     began, confirmed = clock.now(), 0
-    while peers.admitted and clock.now() - began < _PATIENCE_SECONDS * (3 if behind & peers.open else 1):
+    validated = runtime.reported.count if has_weights and end.status == "completed" else None
+
+    def patience() -> float:
+        if runtime.reported.count == validated and any(
+            each.worker.loop.will_validate for each in peers.admitted.values()
+        ):
+            return _VALIDATING_SECONDS
+        return _PATIENCE_SECONDS * (3 if behind & peers.open else 1)
+
+    while peers.admitted and clock.now() - began < patience():
         arrived = sum(each.traffic.confirmed(messages.Lane.CONTROL) for each in peers.admitted.values())
         if has_weights and arrived != confirmed:
             began, confirmed = clock.now(), arrived
@@ -41,6 +59,10 @@ def announce_end(
                     link.send(event.peer, end)
                 case Received(message=messages.Goodbye()):
                     link.drop(event.peer, "the run has ended")
+                case Received(message=messages.Validated() | messages.BestWeights()) if has_weights:
+                    peers.hear(event, runtime)
+                case StopRequest():
+                    validated = None
     peers.record_traffic()
 
 

@@ -42,7 +42,7 @@ class FirstModelUpload:
             case messages.FirstModel() if peer == next(iter(self._proposals), None):
                 try:
                     values = read_tensors(_checked(message.layout), body)
-                    self._setup.adopt(message.layout, values, message.is_adaptive)
+                    self._setup.adopt(message.layout, values, message.is_adaptive, message.seed)
                     log.info("the run trains the %s of the first script", printable(message.name))
                 except PeerError as error:
                     self._refuse(peer, str(error))

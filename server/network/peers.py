@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from gradwire.core import clock, events
-from gradwire.core.errors import PeerError, UsageError
+from gradwire.core.errors import PeerError
 from gradwire.core.job.bundle import Bundle
 from gradwire.core.records import Figures, Snapshot, Transfer
 from gradwire.core.tensors.raw import Buffer
@@ -15,6 +15,7 @@ from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
 from gradwire.protocol.batches import decode_batch, encode_batch
 from gradwire.protocol.endpoint import Closed, Opened, Received, ServerEnd
+from gradwire.server.control.state.workers import WorkerState
 from gradwire.server.job.shipping import code_message
 from gradwire.server.network.connections import Connection
 from gradwire.server.network.owner import Owner
@@ -154,12 +155,18 @@ class Peers:
                 raise PeerError(f"a worker of a job has no use for this {type(message).__name__}")
             case messages.Flushed() if len(body):
                 setup.model.note_digits(worker.id, body)
-            case messages.WantBatches():
-                try:
-                    runtime.share_dataset(message)
-                except UsageError as error:
-                    coordinator.bar(worker, str(error))
+            case messages.Validated() | messages.BestWeights():
+                self._hear_of_validation(runtime, worker, message, body)
         coordinator.hear(worker.peer, message, body, now)
+
+    def _hear_of_validation(
+        self, runtime: Runtime, worker: WorkerState, message: messages.Message, body: memoryview
+    ) -> None:
+        if isinstance(message, messages.Validated):
+            self._link.send(worker.peer, messages.Judged(runtime.reported.judge(worker, message, self.admitted)))
+        else:
+            runtime.reported.take_weights(worker, body)
+            self._link.send(worker.peer, messages.Kept())
 
     def hear_report(self, runtime: Runtime, peer: int, report: messages.Report, run: Snapshot) -> None:
         connection = self.admitted[peer]

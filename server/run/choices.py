@@ -34,6 +34,6 @@ def check_settings(settings: Settings) -> None:
 def check_without_job(settings: Settings) -> None:
     if choose_mode(settings) not in ("auto", "local"):
         raise UsageError("scripts step their own optimizers, so their run takes --mode auto or local")
-    for name in ("args", "best", "export_best"):
+    for name in ("args", "export_best"):
         if getattr(settings, name):
             raise UsageError(f"{DECLARED[name].flag} needs a job")

@@ -25,6 +25,7 @@ from gradwire.protocol import messages, network
 from gradwire.server.control.bookmarks import moved_to
 from gradwire.server.control.coordinator import Coordinator
 from gradwire.server.control.members.membership import Identity
+from gradwire.server.control.state.actions import ShareData
 from gradwire.server.control.work.leasing import Caching
 from gradwire.server.data.feeder import Feeder
 from gradwire.server.data.progress import Progress
@@ -33,6 +34,7 @@ from gradwire.server.job.recomputing import Recomputer
 from gradwire.server.model.global_model import DIVERGED
 from gradwire.server.model.update_log import UpdateLog
 from gradwire.server.run.arithmetic import ModelThread
+from gradwire.server.run.reported import ReportedValidations
 from gradwire.server.run.saving import Saver
 from gradwire.server.run.setup import RunSetup
 from gradwire.server.run.upkeep import Continuation
@@ -66,13 +68,14 @@ class Runtime:
         self.later_view: LaterView | None = None
         self._feeder: Feeder | None = None
         self._is_feeding = False
-        self._open_data()
+        self._open_data(coordinator.ledger.restart_point)
         self._feeding = clock.executor(1, "feeder")
         guard = Guard(setup.model, Recomputer(job, setup.model, setup.settings.seed) if job else None)
         self.model_thread = thread = ModelThread(setup.model, guard, post)
         self.saver = Saver(setup, coordinator, thread, stats_state, post)
         validator = job.validator if job else None
         self.validations = Validations(setup, validator, coordinator, thread, post) if validator else None
+        self.reported = ReportedValidations(setup, coordinator, post)
 
     @property
     def shards(self) -> int:
@@ -93,12 +96,11 @@ class Runtime:
         if self.validations:
             self.validations.start_if_due()
 
-    def share_dataset(self, wanted: messages.WantBatches) -> None:
-        """Raises UsageError if the run's is another."""
-        if self._setup.manifest.share_dataset(wanted.length, wanted.batch_size, wanted.drop_last):
-            self._open_data()
-            with contextlib.suppress(OSError):  # a full disk does not stop the training
-                self._setup.folder.save_manifest()
+    def share_data(self, action: ShareData) -> None:
+        self._setup.manifest.share(action.data)
+        self._open_data(action.start)
+        with contextlib.suppress(OSError):  # a full disk does not stop the training
+            self._setup.folder.save_manifest()
 
     # What ends it
 
@@ -178,6 +180,7 @@ class Runtime:
     def _close_upkeep(self) -> None:
         if self.validations:
             self.validations.close()
+        self.reported.close()
         self.saver.close()
 
     def _following(self, state: dict[str, Any], returning: int) -> Runtime:
@@ -186,15 +189,15 @@ class Runtime:
             following.saver.ask()
         return following
 
-    def _open_data(self) -> None:
-        setup, start = self._setup, self.coordinator.ledger.restart_point
-        if shape := setup.data_shape:
-            self._feeder = Feeder(shape, setup.settings.seed, setup.epochs, start, setup.settings.steps)
+    def _open_data(self, start: tuple[int, int]) -> None:
+        setup, shape = self._setup, self._setup.data_shape
+        self._feeder = Feeder(shape, setup.settings.seed, setup.epochs, start, setup.settings.steps) if shape else None
 
     def _take_batches(self, feeder: Feeder) -> None:
         def supply() -> None:
             self._is_feeding = False
-            self.coordinator.supply(batches, exhausted)
+            if feeder is self._feeder:
+                self.coordinator.supply(batches, exhausted)
 
         try:
             batches, exhausted = feeder.take()
@@ -220,7 +223,7 @@ def _make_coordinator(setup: RunSetup, state: dict[str, Any] | None, returning: 
         ModelFacts(layout.shapes, setup.is_adaptive, layout.pull_bytes(), steps_locally, unscaled),
         UpdateLog(version, model.view_checksum, layout.pull_bytes(), len(model.fragments.parts)),
         Progress(setup.epochs, settings.max_time, job.rate_factor if job else lambda *_: 1.0, settings.steps),
-        Identity(secrets.token_hex(4), *digests, version, *machine, has_job=job is not None),
+        Identity(secrets.token_hex(4), *digests, version, *machine, job is not None, setup.manifest.shared),
         Caching(job.shape.length or 0, shards_stay=job.shape.sampler is None) if job and job.may_cache else None,
         state,
         returning,

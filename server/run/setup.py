@@ -85,7 +85,7 @@ class RunSetup:
         """Of the dataset that the run deals out. With no job it has none, until a loop shares one."""
         if self.job:
             return self.job.shape
-        return DataShape(*shared) if (shared := self.manifest.recipe.get("shared")) else None
+        return DataShape.counted(shared.steps) if (shared := self.manifest.shared) else None
 
     @property
     def offer(self) -> Offer:
@@ -95,16 +95,23 @@ class RunSetup:
         entries, settings = self.model.layout.entries, self.settings
         promoted = [new.name for new, old in zip(entries, self.manifest.layout, strict=True) if new != old]
         job = self.job.offer(self.manifest.train) if self.job else None
-        return Offer(self.run_id, entries, job, promoted, bool(settings.epochs or settings.steps), self._earlier_blocks)
+        sets_length, seeds = (
+            bool(settings.epochs or settings.steps),
+            (settings.seed, self.manifest.recipe.get("script_seed", 0)),
+        )
+        return Offer(self.run_id, entries, job, promoted, sets_length, self._earlier_blocks, settings.epochs, *seeds)
 
     def follow_blocks(self, earlier_blocks: int) -> None:
         """It is a later `join` block of launched scripts."""
         self._earlier_blocks = earlier_blocks
 
-    def adopt(self, entries: Sequence[Entry], values: Sequence[Tensor] | None, is_adaptive: bool) -> None:
+    def adopt(
+        self, entries: Sequence[Entry], values: Sequence[Tensor] | None, is_adaptive: bool, seed: int = 0
+    ) -> None:
         """A worker's model, of which the server has the tensors and no code."""
         with on_gpu(self._device):
             self._take_model(stand_in(entries, values), "Adam" if is_adaptive else "SGD")
+        self.manifest.recipe.setdefault("script_seed", seed)
 
     def take_checkpoint(self) -> dict[str, Any] | None:
         """What the model has not taken of the one that is resumed."""

@@ -148,7 +148,7 @@ class Stats:
             "by_epoch": [self._epoch(number) for number in sorted(state.epoch_sums)],
             "shards_covered": min(1.0, len(state.shards) / self._shards),
             "findings": state.health.findings,
-            "verdict": verdict(run, state.lowest or run.best_validation),
+            "verdict": verdict(run, state.lowest or run.best_validation, bool(state.first_parts)),
         }
         return msgspec.structs.replace(run, **figures, **current)
 
@@ -312,7 +312,9 @@ class Stats:
         bests = bests | {name: better(name, bests.get(name, value), value) for name, value in metrics.items()}
         bests = run.best_validation.metrics if self._is_criterion_given else bests
         run.best_validation_metrics = dict(list(bests.items())[:MAX_METRICS])
-        if earlier and earlier.samples == latest.samples:  # the same weights again, as after a resume
+        if (
+            earlier and earlier.samples == latest.samples and not event.worker
+        ):  # the same weights again, as after a resume
             return False
         figures = {"loss": latest.loss, **metrics}
         for name, value in figures.items():

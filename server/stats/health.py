@@ -17,6 +17,7 @@ class Health(msgspec.Struct):
     findings: list[Finding] = []  # the latest first
     news: list[Finding] = []
     stale_validations: int = 0
+    since_best: dict[str, int] = {}  # validations, by who made them
     is_level: bool = False
     same_bottleneck: int = 0
 
@@ -25,12 +26,14 @@ class Health(msgspec.Struct):
             return f"the last {patience} validations did not beat the best"
         return "the training loss has levelled off" if patience and not has_validation and self.is_level else None
 
-    def note_validation(self, is_best: bool) -> None:
-        self.stale_validations = 0 if is_best else self.stale_validations + 1
+    def note_validation(self, is_best: bool, by: str) -> None:
+        """Each copy of a script validates, and the others' first after the best is of the same stretch of training."""
+        self.since_best = {by: 0} if is_best else self.since_best | {by: self.since_best.get(by, -1 if by else 0) + 1}
+        self.stale_validations = max(self.since_best.values())
 
     def resume(self) -> None:
         self.watch.recent.clear()
-        self.stale_validations = 0  # whoever resumes after an early stop wants to go on
+        self.stale_validations, self.since_best = 0, {}  # whoever resumes after an early stop wants to go on
 
     def take_news(self) -> list[Finding]:
         news, self.news = self.news, []

@@ -11,6 +11,7 @@ from gradwire.core.errors import UsageError
 from gradwire.core.job.datasets import Fingerprint, data_difference
 from gradwire.core.model.layout import Entry, first_difference
 from gradwire.core.records import Validation
+from gradwire.protocol.messages import Dataset
 
 RUN_FORMAT = 1
 _THERE = "in the run to resume"
@@ -47,16 +48,18 @@ class Manifest(msgspec.Struct, kw_only=True):
         digest = now.source_digest or self.source_digest
         return msgspec.structs.replace(self, settings=now.settings, val=now.val or self.val, source_digest=digest)
 
-    def share_dataset(self, length: int, batch_size: int, drop_last: bool) -> bool:
-        """Whether this is the first that the run hears of the loops' common dataset."""
-        known, told = self.recipe.get("shared"), [length, batch_size, drop_last]
-        if known and known != told:
-            wording = "{} samples in batches of {}, drop_last={}"
-            raise UsageError(
-                f"run.batches() has {wording.format(*told)} here, and {wording.format(*known)} in this run"
-            )
-        self.recipe["shared"] = told
-        return not known
+    @property
+    def shared(self) -> Dataset | None:
+        """The data whose epochs the scripts share out."""
+        match self.recipe.get("shared"):
+            case [int(samples), int(size), bool(drop_last)]:  # as runs were stored before data had a fingerprint
+                steps = samples // size if drop_last else -(-samples // size)
+                return Dataset(steps, steps * size if drop_last else samples, [], "")
+            case stored:
+                return msgspec.convert(stored, Dataset) if stored else None
+
+    def share(self, data: Dataset | None) -> None:
+        self.recipe["shared"] = msgspec.to_builtins(data)
 
     def count_attempt(self) -> None:
         self.attempts += 1

@@ -1,5 +1,6 @@
 """The callbacks, inside the real Trainer and Lightning."""
 
+import itertools
 import pickle
 import subprocess
 import sys
@@ -10,12 +11,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import gradwire
 from gradwire.core.errors import UsageError
 from gradwire.server.control.work.loops import Loops
-from gradwire.worker.script.order import own_order
 from harness import PATIENCE, Cluster, in_thread, read_model
 from loops import EXACT, POINTS, accuracy, mlp, where
 from reference import assert_same_weights
@@ -45,30 +45,6 @@ for callback in (TrainerCallback, LightningCallback):
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "pip install '.[trainer]'" in output and "pip install '.[lightning]'" in output
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(range(40))
-
-
-@pytest.mark.parametrize(
-    "loader",
-    [
-        DataLoader(range(42), 4),
-        DataLoader(range(42), None),
-        DataLoader(Stream(), 4),
-        DataLoader(range(42), 4, sampler=Stream()),
-    ],
-)
-def test_each_copy_reads_the_same_samples_in_its_own_order(loader):
-    def read(index):
-        with own_order(loader, index):
-            return tuple(torch.cat([torch.as_tensor(batch).view(-1) for batch in loader]).tolist())
-
-    orders = [read(index) for index in (1, 2, 3, 0)]
-    assert len({order[:4] for order in orders}) == 4
-    assert {tuple(sorted(order)) for order in orders} == {orders[-1]}
 
 
 # Trainer
@@ -126,22 +102,20 @@ def test_one_trainer_takes_the_steps_that_it_takes_alone(transformers, losses):
         joined.train()
 
 
-def test_two_trainers_read_other_batches_and_save_the_shared_weights(transformers):
+def test_two_trainers_divide_each_epoch_and_save_the_shared_weights(transformers):
     with Cluster(None, min_workers=2) as cluster:
         trainers = [
             make_trainer(transformers, gradwire.TrainerCallback(**where(cluster)), save_steps=10) for _ in range(2)
         ]
         for each in [in_thread(trainer.train) for trainer in trainers]:
             each.result(PATIENCE)
-        assert cluster.finish()["samples"] == 4 * 42
-    first, second = (trainer.seen[:42] for trainer in trainers)
-    assert sorted(first) == sorted(second) and not set(first[:16]) & set(second[:16])
+        assert cluster.finish()["samples"] == 2 * 42
+    assert sorted(trainers[0].seen + trainers[1].seen) == sorted(2 * list(range(42)))
     final = read_model(cluster.folder)
     for trainer, folder in zip(trainers, ("out", "out/copy-1"), strict=True):
         assert trainer.args.output_dir == "out"
         assert_same_weights(trainer.model.state_dict(), final, tolerance=0)
-        saved, earlier = (load_file(f"{folder}/checkpoint-{step}/model.safetensors") for step in (22, 10))
-        assert earlier.keys() == saved.keys()
+        saved = load_file(f"{folder}/checkpoint-22/model.safetensors")
         assert_same_weights(saved, {name: final[name] for name in saved}, tolerance=0)
 
 
@@ -189,7 +163,7 @@ def test_each_trainer_resumes_from_its_own_checkpoint(transformers, named, monke
         trainers = [make_trainer(transformers, gradwire.TrainerCallback(**where(cluster))) for _ in range(2)]
         for each in [in_thread(trainer.train, resume_from_checkpoint=named) for trainer in trainers]:
             each.result(PATIENCE)
-        assert sorted(worker["batches"] for worker in cluster.finish()["workers"].values()) == [22 - 20, 22 - 15]
+        assert cluster.finish()["batches"] == 22 - 15  # from the earlier of the two
     assert Path("out/checkpoint-22").exists() and Path("out/copy-1/checkpoint-22").exists()
 
 
@@ -206,8 +180,10 @@ def test_a_trainer_with_a_scaler_counts_each_step_once(transformers):
 @pytest.mark.parametrize("error", [KeyError("its own"), KeyboardInterrupt()])
 def test_a_trainer_that_fails_holds_nobody_up(transformers, error):
     def fail(*_):
-        if failing.state.global_step == 3:
+        if next(passes) == 1:
             raise error
+
+    passes = itertools.count()
 
     with Cluster(None, min_workers=2) as cluster:
         failing, other = (make_trainer(transformers, save_strategy="no") for _ in range(2))
@@ -217,7 +193,7 @@ def test_a_trainer_that_fails_holds_nobody_up(transformers, error):
         outcomes = [in_thread(trainer.train) for trainer in (failing, other)]
         assert outcomes[0].exception(PATIENCE) is error
         outcomes[1].result(PATIENCE)
-        assert cluster.finish()["batches"] == 3 + 22
+        assert cluster.finish()["samples"] == 2 * 42
     assert "training_step" not in vars(failing) and "call_event" not in vars(failing.callback_handler)
 
 
@@ -318,7 +294,7 @@ def test_one_module_takes_the_steps_that_it_takes_alone(library, is_manual, accu
 
 
 @pytest.mark.parametrize("is_manual", [False, True])
-def test_two_modules_read_other_batches_and_save_the_shared_weights(lightning, is_manual):
+def test_two_modules_divide_each_epoch_and_save_the_shared_weights(lightning, is_manual):
     def train(module):
         saver, callback = lightning.callbacks.ModelCheckpoint("out"), gradwire.LightningCallback(**where(cluster))
         options = {"enable_checkpointing": True, "reload_dataloaders_every_n_epochs": 2, "max_epochs": 3}
@@ -328,9 +304,9 @@ def test_two_modules_read_other_batches_and_save_the_shared_weights(lightning, i
     modules = [make_module(lightning, is_manual) for _ in range(2)]
     with Cluster(None, min_workers=2) as cluster:
         paths = [each.result(PATIENCE) for each in [in_thread(train, module) for module in modules]]
-        assert cluster.finish()["samples"] == 6 * 640
+        assert cluster.finish()["samples"] == 3 * 640
     first, second = (module.seen for module in modules)
-    assert sorted(first) == sorted(second) and all(a != b for a, b in zip(first, second, strict=True))
+    assert first and second and sorted(first + second) == sorted(3 * POINTS.tensors[0][::20, 0].tolist())
     assert {path.parent.name for path in paths} == {"out", "copy-1"}
     for module, path in zip(modules, paths, strict=True):
         assert_same_weights(module.state_dict(), read_model(cluster.folder), tolerance=0)
@@ -358,11 +334,11 @@ def test_each_module_resumes_from_its_own_checkpoint(lightning):
     with Cluster(None, min_workers=2) as cluster:
         for each in [in_thread(resume), in_thread(resume)]:
             each.result(PATIENCE)
-        assert sorted(worker["batches"] for worker in cluster.finish()["workers"].values()) == [11, 22]
+        assert cluster.finish()["batches"] == 22  # from the earlier of the two
 
 
 def test_a_module_that_fails_holds_nobody_up(lightning):
-    failing = make_module(lightning, on_batch=lambda module: module.global_step == 3 and {}["its own"])
+    failing = make_module(lightning, on_batch=lambda module: len(module.seen) == 1 and {}["its own"])
     with Cluster(None, min_workers=2) as cluster:
         outcomes = [
             in_thread(fit, lightning, module, gradwire.LightningCallback(**where(cluster)))
@@ -370,7 +346,7 @@ def test_a_module_that_fails_holds_nobody_up(lightning):
         ]
         assert repr(outcomes[0].exception(PATIENCE)) == repr(KeyError("its own"))
         outcomes[1].result(PATIENCE)
-        assert cluster.finish()["batches"] == 3 + 22
+        assert cluster.finish()["batches"] == 22
 
 
 def test_a_module_stops_with_the_run_whatever_its_least_length(lightning):

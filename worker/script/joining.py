@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 
+import torch
 from torch import Tensor, nn
 
 from gradwire.algorithms.scaling.optimizers import unknown_among
@@ -64,7 +65,9 @@ class ScriptHooks(LoopHooks):
     def first_model(self) -> tuple[messages.FirstModel, list[Buffer]]:
         layout, name = self._layout, type(self._layout.model).__name__[: limits.MAX_NAME_LENGTH]
         tensors = layout.tensors(entry for entry in layout.entries if entry.kind != "tied")
-        first = messages.FirstModel(name, layout.entries, is_adaptive(self._optimizers.given))
+        first = messages.FirstModel(
+            name, layout.entries, is_adaptive(self._optimizers.given), torch.initial_seed() % 2**63
+        )
         return first, [raw_bytes(tensor) for tensor in tensors]
 
     def last_digits(self) -> list[Buffer]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +19,18 @@ from gradwire.core.job.seeding import derive_seed, seed_everything
 from gradwire.core.optimizers.building import check_holdings
 from gradwire.core.optimizers.rates import Adaptation
 from gradwire.core.settings.declared import Settings
-from gradwire.core.tensors import transfer
-from gradwire.protocol.messages import EVERY_EPOCH, LARGEST, MARKED_STEPS, Lease, WantBatches
+from gradwire.protocol.messages import LARGEST, MARKED_STEPS, Finished, Lease, Offer
 from gradwire.worker.client import Client
+from gradwire.worker.script.data.randomness import OwnShuffles
+from gradwire.worker.script.data.reader import Reader, Share
+from gradwire.worker.script.figures import StepFigures, validation_report, weights_in
 from gradwire.worker.script.joining import ScriptHooks
 from gradwire.worker.script.optimizers import Optimizers
+from gradwire.worker.script.progress import Progress, WarmUp
+from gradwire.worker.script.schedule import Schedule
 from gradwire.worker.script.sharing import Sharing
 from gradwire.worker.script.watching.length import EpochWatch
-from gradwire.worker.script.watching.losses import SeenLosses
+from gradwire.worker.script.watching.loop_length import loop_length
 from gradwire.worker.script.watching.stepping import Step, StepWatch
 from gradwire.worker.session import Session, Trained
 
@@ -42,6 +48,7 @@ class Loop:
         self,
         model: nn.Module,
         optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
         settings: Settings,
         index: int | None,
         batch_size: int,
@@ -50,24 +57,34 @@ class Loop:
     ) -> None:
         """A framework's loop `is_driven`: it calls `end_batch`, and stops by itself when the run has ended.
 
-        `length` is in steps, or in anything that all copies take as many times; 0 if it is not known.
+        `length` is in steps; 0 if it is not known.
         """
         self._model, self._optimizers = model, Optimizers(optimizers)
         self._batch_size, self._length, self._is_driven = batch_size, length, is_driven
         self._hooks = hooks = ScriptHooks(model, self._optimizers, settings.server)
         self.client = Client(hooks, settings, hooks.device, index)
         self._sharing = Sharing(self.client, hooks, self._optimizers)
+        self.reader, self.schedule = Reader(self.client, self._wait_for), Schedule(schedulers)
+        self._progress, self._figures = (
+            Progress(length),
+            StepFigures(lambda: hooks.mirror.parameters if hooks.mirror else ()),
+        )
         self._stepped: set[int] = set()  # the optimizers of the present step; one that comes again begins the next
-        self._steps = self._passes = 0
-        self._epochs, self._scaler = EpochWatch(), Scaler()
-        self._is_in_pass = False
+        self._steps = self._shares = self._place = 0
+        self._epochs, self._scaler, self._shuffles = EpochWatch(self._on_loader), Scaler(), OwnShuffles()
+        self._warm_up, self._told_gaps = WarmUp(), list[int]()
+        self._is_in_pass = False  # of shared data
+        self._has_taken = False  # a share, in the present pass
+        self._validated_at: int | None = None  # in its own steps
         self._stepped_in: Session | None = None  # in a driven loop, since the last `end_batch`
-        self._in_hand: tuple[Session, Lease] | None = None
+        self._in_hand: Share | None = None
         self._unstepped_samples, self._mark = 0, 0.0
         self._since = clock.now()
-        self._reported: dict[str, float | Tensor] = {}
-        self._read_earlier: Callable[[], dict[str, float]] = dict
-        self._seen = SeenLosses(lambda: hooks.mirror.parameters if hooks.mirror else ())
+
+    @property
+    def offer(self) -> Offer:
+        assert self._hooks.offer
+        return self._hooks.offer
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -79,45 +96,59 @@ class Loop:
                     # No further, so that loops which start together start alike.
                     self.client.wait_until(lambda session: session.may_step)
                     self._sharing.land()
+                self._take_up_run()
                 self._since = clock.now()
-                with steps, self._epochs.watching(), self._seen.watching(), contextlib.suppress(RunEnded):
+                with (
+                    steps,
+                    self._epochs.watching(),
+                    self._figures.seen.watching(),
+                    self.schedule.following(),
+                    self._shuffles,
+                    contextlib.suppress(RunEnded),
+                ):
                     yield
-                self._sharing.finish(self._steps)
+                # A loop that ends on a validation has judged that for the model which they all share.
+                is_shared = self.reader.is_used and not self.reader.own and not self._is_driven
+                self.finish(is_early=is_shared and self._validated_at == self._steps)
             finally:
                 with contextlib.suppress(Exception):  # the loop's own error is the one to see
                     self.client.leave()
 
+    def finish(self, is_early: bool = False, will_validate: bool = False) -> None:
+        """Wait for the other loops. The model then holds the run's final weights."""
+        self._sharing.finish(self._steps, Finished(is_early, will_validate))
+
     def report(self, figures: Mapping[str, float | Tensor]) -> None:
-        if "loss" in figures:
-            self._seen.stop()
-        self._reported |= {name: v.detach() if isinstance(v, Tensor) else float(v) for name, v in figures.items()}
+        if held_out := self._figures.add(figures):
+            self.report_validation(held_out.pop("loss"), held_out)
 
-    def indices(self, length: int, batch_size: int, drop_last: bool) -> Iterator[list[int]]:
-        """This loop's batches of one epoch. It ends when all are in the model, since a lost loop's come back."""
-        assert self._hooks.offer
-        epochs, taken = EVERY_EPOCH if self._hooks.offer.sets_length else self._passes + 1, 0
-
-        def is_answered(session: Session) -> bool:
-            session.want(WantBatches(length, batch_size, drop_last, epochs))
-            return session.has_lease or bool(session.orders and session.orders.epochs_done >= epochs)
-
-        while True:
+    def report_validation(self, loss: Any, metrics: Mapping[str, Any]) -> None:
+        self._validated_at, mirror = self._steps, self._hooks.mirror
+        if (report := validation_report(loss, metrics)) and mirror:
             with self._between_steps():
-                self._sharing.note_unseen() if taken and not self._steps else self._sharing.share_edits(self._steps)
-                session = self.client.keep_up(lambda session: session.may_step and is_answered(session))
-                if not (session and session.has_lease):
-                    self._sharing.end_pass(self._steps)
-                    break
-                self._sharing.hold() if taken else self._sharing.land()  # a loop may fetch a batch in mid-step
-            lease, taken = session.take_lease()[0], taken + 1
-            self._in_hand, self._is_in_pass = (session, lease), True
-            self._unstepped_samples += lease.samples
+                self._sharing.share_edits(self._steps)
+                self.client.report_validation(report, lambda: weights_in(mirror.layout))
+                self._sharing.hold()
+
+    def shares(self) -> Generator[Share]:
+        """This loop's steps of one epoch, of the data that its reader uses."""
+        self._has_taken, reader = False, self.reader
+        with contextlib.closing(reader.shares()) as shares:
             try:
-                yield lease.indices
+                for share in shares:
+                    self._begin(share)
+                    if share.batches:
+                        yield share
+                    self._is_in_pass = False
+                    self._count_batch_in_hand()  # if no step has, as under gradient accumulation
             finally:
-                self._is_in_pass = False
-            self._count_batch_in_hand()  # if no step has, as under gradient accumulation
-        self._passes += 1
+                self._is_in_pass = self._has_taken = False
+                self.schedule.end_pass(None)
+        if not reader.own:
+            self.schedule.end_pass(reader.position)
+        with self._between_steps():
+            self._sharing.share_edits(self._steps) if self._steps else None
+            self._sharing.end_pass(self._steps)
 
     def end_batch(self, samples: int, figures: Callable[[], Mapping[str, float | Tensor]]) -> None:
         """However many optimizers stepped in it, it is one step, and the weights take in updates only now."""
@@ -138,8 +169,50 @@ class Loop:
             device = self._hooks.replica.weights.device if self._hooks.replica else None
             seed_everything(derive_seed(torch.initial_seed(), "loop", self.client.index), device)
 
+    def _take_up_run(self) -> None:
+        if session := self.client.session:
+            self._progress.joined_at, self._warm_up.is_late = session.welcome.progress, session.welcome.has_trained
+            self._told_gaps = session.welcome.gaps
+
+    def _on_loader(self, loader: Any) -> None:
+        if self.client.index and not self.reader.is_used:
+            self._shuffles.reseed(loader, self.client.index)
+
+    def _wait_for(self, is_enough: Callable[[Session], bool]) -> Session | None:
+        with self._between_steps():
+            is_unseen = self._has_taken and not self._steps
+            self._sharing.note_unseen() if is_unseen else self._sharing.share_edits(self._steps)
+            session = self.client.keep_up(lambda session: session.may_step and is_enough(session))
+            self._sharing.hold() if self._has_taken else self._sharing.land()  # a loop may fetch a batch in mid-step
+        return session
+
+    def _begin(self, share: Share) -> None:
+        own = self.reader.own
+        self._in_hand, self._is_in_pass, self._has_taken = share if share.lease else None, not own, True
+        self._unstepped_samples += 0 if self._is_driven else share.samples
+        self._shares, self._progress.skipped = self._shares + 1, own.start if own else 0
+        self._follow_schedule(self._shares, share.position, turns=1)
+
+    def _follow_schedule(self, number: int, position: int, turns: int) -> None:
+        """Before a step. `turns` of the script's innermost loop make one."""
+        progress = self._progress
+        if number == 1:
+            found = progress.total or loop_length(inspect.currentframe(), turns, is_whole_script=False).steps
+            progress.total = round(found or 0)
+            self.schedule.assume([gap if self._is_in_pass or gap == 1 else 0 for gap in self._told_gaps])
+        progress.total = progress.total or self.schedule.length
+        before, self._place = (
+            (position, position + 1) if self._is_in_pass else map(progress.place_of, (position, position + 1))
+        )
+        self.schedule.begin_step(number, before, self._place if self._is_in_pass or progress.is_late else None)
+
     def _before_step(self, step: Step) -> Adaptation | None:
-        self._seen.before_step()
+        is_first = (
+            self._stepped_in is None if self._is_driven else not self._stepped or id(step.optimizer) in self._stepped
+        )
+        if is_first and not self.reader.is_used:
+            self._follow_schedule(self._steps + 1, self._steps, self._figures.seen.backward_passes)
+        self._figures.seen.before_step()
         if self._optimizers.add(step.optimizer):
             check_holdings([step.optimizer], self._model, may_be_frozen=True)
             if name := unknown_among([step.optimizer]):
@@ -151,10 +224,14 @@ class Loop:
         self._leave_if_ended()
         orders = self.client.session.orders if self.client.session else None
         is_scaled = orders and orders.scale and not self._is_being_marked(self._steps + 1)
-        return self._scaler.adaptation(orders.scale) if orders and is_scaled else None
+        scale, factor = (
+            orders.scale if orders and is_scaled else None,
+            self._warm_up.factor(step.optimizer, self._steps),
+        )
+        return self._scaler.adaptation(scale, factor) if scale or factor < 1 else None
 
     def _after_step(self, step: Step) -> None:
-        self._seen.after_step(step.optimizer if step.has_run else None)
+        self._figures.seen.after_step(step.optimizer if step.has_run else None)
         client, session, replica, mirror = self.client, self.client.session, self._hooks.replica, self._hooks.mirror
         if client.has_ended or not (session and session.orders and replica and mirror):
             return
@@ -207,38 +284,41 @@ class Loop:
         if self._in_hand:
             self._count_batch_in_hand()
         elif not self._is_in_pass:
-            self._length = self._length or (0 if self.client.own_steps.count else self._epochs.batches)
+            found = 0 if self.client.own_steps.count else self.reader.steps or self._epochs.batches
+            self._length = self._length or found or self.schedule.length
             self._count(session, None, samples)
         if self._steps == 1:  # not earlier: set-up must come out the same
             self.reseed()
 
     def _count_batch_in_hand(self) -> None:
-        if self._in_hand:
-            (session, lease), self._in_hand = self._in_hand, None
-            self._count(session, lease, lease.samples)
+        share, self._in_hand = self._in_hand, None
+        if share and share.lease:
+            self._count(*share.lease)
 
     def _count(self, session: Session, lease: Lease | None, samples: int) -> None:
         now = clock.now()
         if session is self.client.session:
-            metrics, seconds = self._take_figures(), max(0.0, now - self._since)
+            metrics, seconds = self._figures.take(), max(0.0, now - self._since)
             loss = metrics.pop("loss", math.nan)
             scored = (loss, float(samples)) if abs(loss) < LARGEST else (0.0, 0.0)
-            own = (0.0, 0) if lease else (self._mark, self._length)
+            trained = Trained(
+                lease,
+                samples,
+                seconds,
+                *scored,
+                metrics,
+                progress=self._progress.share_at(self._place),
+                gaps=self.schedule.gaps,
+            )
+            if lease is None:
+                trained = dataclasses.replace(
+                    trained, mark=self._mark, length=self._length, own_position=self.reader.position
+                )
+            self.reader.remind(session)
             session.count_step(lease)
-            session.note_trained(Trained(lease, samples, seconds, *scored, metrics, False, *own))
+            session.note_trained(trained)
             session.watch_frozen()
         self._since = now
-
-    def _take_figures(self) -> dict[str, float]:
-        """Those on a GPU are read a step late, so that it never waits for us."""
-        reported, self._reported = self._reported, {}
-        if (loss := self._seen.take()) is not None:
-            reported["loss"] = loss
-        if not any(isinstance(value, Tensor) and transfer.runs_ahead(value.device) for value in reported.values()):
-            return {name: float(value) for name, value in reported.items()}
-        read = transfer.read_numbers([float(v) if isinstance(v, Tensor) and v.is_cpu else v for v in reported.values()])
-        earlier, self._read_earlier = self._read_earlier, lambda: dict(zip(reported, read(), strict=True))
-        return earlier()
 
     @contextlib.contextmanager
     def _between_steps(self, step: Step | None = None) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from gradwire.core.errors import UsageError
+from gradwire.protocol.messages import Finished
 from gradwire.worker.client import Client
 from gradwire.worker.script.edits import Edits
 from gradwire.worker.script.joining import ScriptHooks
@@ -69,14 +70,14 @@ class Sharing:
             raise UsageError(_UNSEEN)
         self.land()
 
-    def finish(self, steps: int) -> None:
+    def finish(self, steps: int, how: Finished) -> None:
         """The model then holds the run's final weights, whatever the loop has done since the run's end."""
         with self._optimizers.evaluating():
             if not steps:
                 self.note_unseen()
                 self.end_pass(steps)
             edit = self._find_edit(steps, is_final=True)
-            self._client.finish(edit)
+            self._client.finish(edit, how)
         self._take_final_weights()
 
     def _postpone_edits(self) -> None:

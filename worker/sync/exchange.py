@@ -33,6 +33,8 @@ class Exchange:
         self.generation: int | None = None  # None while the worker waits to be restarted
         self.unpushed: list[int] = []  # batches that the next push names
         self.own_steps: list[int] = []  # the samples of each step since then that had no lease
+        self._samples: list[int] = []  # of each of `unpushed` that the loop has filled by itself
+        self.own_position = 0
         self._own_total = own_total  # such steps in all, of this loop
         self._level_at = 0  # `_own_total` at the last push that kept it level
         self._extra = b""
@@ -56,13 +58,14 @@ class Exchange:
         self._replica.restart()
         self.generation = generation
 
-    def note_batch(self, number: int | None, samples: int) -> None:
+    def note_batch(self, number: int | None, samples: int, is_filled: bool = False) -> None:
         """The next push names it. One of private data has no number."""
         if number is None:
             self.own_steps.append(samples)
             self._own_total += 1
         else:
             self.unpushed.append(number)
+            self._samples += [samples] * is_filled
 
     def take_up(self, unsent: Unsent, own_steps: list[int]) -> None:
         """What an earlier admission could not send."""
@@ -138,6 +141,7 @@ class Exchange:
 
     def drop_work(self) -> None:
         self.generation, self.unpushed, self.own_steps, self._pushed_at = None, [], [], None
+        self._samples = []
         self._turn, self._steps, self._steps_since = 0, 0, [0] * len(self._steps_since)
 
     @property
@@ -179,6 +183,8 @@ class Exchange:
             own_batches=len(self.own_steps),
             own_samples=sum(self.own_steps),
             own_total=self._own_total,
+            own_position=self.own_position,
+            samples=self._samples,
             weight=0.0,  # the replica fills in these four
             untouched=[],
             payload_bytes=0,
@@ -197,6 +203,7 @@ class Exchange:
 
         self._replica.push(header, codec, send)
         self.unpushed, self.own_steps, self._pushed_at = [], [], self._pushed_at or clock.now()
+        self._samples = []
 
     # Updates
 

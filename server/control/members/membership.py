@@ -46,6 +46,7 @@ class Identity:
     host: str = ""
     cores: int = 1
     has_job: bool = True  # with none, workers bring their own loops and data
+    shared: messages.Dataset | None = None  # of those, the data that the run deals out
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Membership:
     _downlink: Downlink
     _sites: Sites
     _edits: Edits
+    _loops: loops.Loops
     _outbox: Outbox
     _set_aside: dict[str, str] = field(default_factory=dict)  # worker id -> why
 
@@ -82,7 +84,10 @@ class Membership:
         if request.frozen_digest == identity.frozen_digest:
             is_untrained = request.version is None and request.buffers_digest == identity.first_buffers_digest
             self._downlink.place(worker, identity.first_version if is_untrained else request.version, request.checksum)
-        self._outbox.send(peer, messages.Welcome(name, identity.incarnation, worker.cursor.version, loop.index))
+        standing = () if identity.has_job else (self._ledger.done > 0, self._loops.progress, self._loops.gaps)
+        self._outbox.send(
+            peer, messages.Welcome(name, identity.incarnation, worker.cursor.version, loop.index, *standing)
+        )
         self._outbox.add(events.WorkerChanged(name, "joining", person=guest or msgspec.UNSET))
         return worker
 
@@ -210,10 +215,13 @@ class Membership:
         is_paused = self._lifecycle.is_paused or not self._lifecycle.has_started
         if pacing.can_wait_for_updates(worker, orders.steps, self._downlink.round_bytes):
             orders = msgspec.structs.replace(orders, ahead=0)
+        is_by_epoch = worker.loop.epochs_wanted != messages.EVERY_EPOCH
         return msgspec.structs.replace(
             orders,
             is_paused=is_paused,
-            epochs_done=0 if worker.loop.epochs_wanted == messages.EVERY_EPOCH else self._ledger.whole_epochs,
+            reading=worker.data.reading,
+            epochs_done=loops.epochs_done(worker, self._ledger) if is_by_epoch else 0,
+            epoch_start=self._ledger.restart_point[1] if is_by_epoch else 0,
             push_at=worker.level.push_at,
             settled_edit=self._edits.settled_for(worker),
         )

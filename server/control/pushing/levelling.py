@@ -9,7 +9,7 @@ from gradwire.core.plan import Plan
 from gradwire.protocol.messages import Push
 from gradwire.server.control.pushing.rounds import Rounds
 from gradwire.server.control.state import pacing
-from gradwire.server.control.state.workers import Level, Workers, WorkerState
+from gradwire.server.control.state.workers import Workers, WorkerState
 
 _CATCHING_UP = 0.5  # the others' pace against that of a loop that came late, until it is level with them
 
@@ -32,13 +32,16 @@ def keep_level(workers: Workers, rounds: Rounds, plan: Plan, timeout: float, is_
     newcomers = [worker for worker in level if worker not in earlier]
     for worker in newcomers:
         worker.level.pushed, worker.level.gap = worker.site.steps, 0.0
-    place = max((w.level.pushed + _head_start(w.level)) / lengths[w] for w in earlier or newcomers)
+    place = max((w.level.pushed + _head_start(w)) / lengths[w] for w in earlier or newcomers)
     for worker in newcomers:
-        worker.level.gap, worker.level.since = place * lengths[worker] - worker.site.steps, worker.site.steps
+        worker.level.gap, worker.level.since = (
+            place * lengths[worker] - worker.site.steps - worker.data.skipped,
+            worker.site.steps,
+        )
     slowest = max((worker.timing.pace or 0.0) * lengths[worker] for worker in level)
     for worker in level if is_next else newcomers:
         own = worker.level
-        own.push_at = max(own.pushed + 1, round((place + stride) * lengths[worker] - _head_start(own)))
+        own.push_at = max(own.pushed + 1, round((place + stride) * lengths[worker] - _head_start(worker)))
         own.pace = slowest / lengths[worker]
 
 
@@ -48,9 +51,11 @@ def note_push(worker: WorkerState, push: Push, fragments: int) -> None:
         worker.level.pushed = max(worker.level.pushed, push.own_total)
 
 
-def _head_start(own: Level) -> float:
+def _head_start(worker: WorkerState) -> float:
     """In steps. With it a late loop counts as level, so the others go on and it never trains alone."""
-    return max(0.0, own.gap - (1 - _CATCHING_UP) * (own.pushed - own.since)) if own.gap > 0 else own.gap
+    own = worker.level
+    gap = max(0.0, own.gap - (1 - _CATCHING_UP) * (own.pushed - own.since)) if own.gap > 0 else own.gap
+    return gap + worker.data.skipped
 
 
 def _counts(worker: WorkerState, timeout: float, is_training: bool, now: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from gradwire.server.control.state.actions import Outbox
 from gradwire.server.control.state.phase import Lifecycle, Phase
 from gradwire.server.control.state.workers import Workers, WorkerState
 from gradwire.server.control.work import loops
+from gradwire.server.control.work.datasets import Datasets
 from gradwire.server.control.work.failures import Failures
 from gradwire.server.control.work.leasing import Leaser
 from gradwire.server.control.work.redoing import Redoing
@@ -43,6 +45,7 @@ class Pushes:
     _failures: Failures
     _rounds: Rounds
     _sites: Sites
+    _datasets: Datasets
     _log: UpdateLog
     _outbox: Outbox
     _unpublished: dict[int, int] = field(default_factory=dict)  # peer -> its last push that the view lacks
@@ -194,7 +197,10 @@ class Pushes:
             raise PeerError("it covers batches of another round")
         if push.base > self._rounds.applied or (in_lockstep and lockstep and push.base < lockstep.base):
             raise PeerError("it was computed on another version")
-        return batches
+        if push.samples and len(push.samples) != len(batches):
+            raise PeerError("it counts the samples of other batches than it covers")
+        filled = zip(batches, push.samples, strict=False)
+        return [dataclasses.replace(batch, samples=samples) for batch, samples in filled] or batches
 
     # Rounds
 
@@ -225,6 +231,7 @@ class Pushes:
             counts = applied.setdefault(held.worker.name, [0, 0])
             self.has_moved |= held.push.weight > 0
             self._sites.note_merged(held.worker, held.push.own_batches)
+            self._datasets.note_merged(held.worker, held.push.own_position)
             if held.push.own_batches and not held.worker.pushes.is_disowned:
                 ledger.count_unleased(held.push.own_batches, held.push.own_samples)
                 counts[:] = counts[0] + held.push.own_batches, counts[1] + held.push.own_samples
@@ -271,7 +278,7 @@ class Pushes:
         if worker.loop.is_away or not loops.is_in_pass(worker, self._ledger):
             return worker.status.is_ready and not worker.loop.is_away
         upcoming = None if self._lifecycle.awaited else self._ledger.peek()
-        gets_more = worker.status.is_ready and upcoming is not None and loops.may_lease(worker, upcoming.epoch)
+        gets_more = worker.status.is_ready and upcoming is not None and loops.may_lease(worker, upcoming)
         return bool(worker.leases.numbers) or gets_more
 
     def _close(self, closed: Round) -> None:

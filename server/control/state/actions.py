@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradwire.core.events import Event
 from gradwire.core.tensors.raw import Buffer
-from gradwire.protocol.messages import Lease, Message
+from gradwire.protocol.messages import Dataset, Lease, Message
 from gradwire.server.data.ledger import BatchRef
 from gradwire.server.model.requests import Request
 
@@ -34,7 +34,15 @@ class Drop:
     reason: str
 
 
-Action = Send | Deliver | Drop | Event | Request
+@dataclass(frozen=True)
+class ShareData:
+    """Supply the steps of this data from `start` on, an epoch and its first number. With None, supply no more."""
+
+    data: Dataset | None
+    start: tuple[int, int]
+
+
+Action = ShareData | Send | Deliver | Drop | Event | Request
 
 
 class Outbox:

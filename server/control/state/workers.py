@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwire.protocol.messages import EVERY_EPOCH, Orders
+from gradwire.protocol.messages import EVERY_EPOCH, Declare, Orders, Reading
 from gradwire.server.control.state.timing import Timing
 from gradwire.server.data.ledger import BatchRef
 from gradwire.server.model.requests import StepLoss
@@ -41,6 +41,7 @@ class Leases:
     to_push: dict[int, BatchRef] = field(default_factory=dict)
     told: dict[int, tuple[float, float]] = field(default_factory=dict)  # the loss and weight of each of `to_push`
     is_asked_to_push: bool = False
+    is_told_of_last: bool = False
     cached: NDArray[np.bool_] | None = None  # by sample
     cacheable_bytes: int = 0  # of the largest batch that it has kept
 
@@ -88,6 +89,20 @@ class Site:
 
 
 @dataclass
+class Holding:
+    """The data that a loop has declared. Written by datasets.py."""
+
+    declared: Declare | None = None
+    reading: Reading | None = None
+    key: str = ""  # of data of its own, which outlasts the process
+    is_leaving: bool = False  # the shared data, so it gets no fresh batches
+
+    @property
+    def skipped(self) -> int:
+        return self.reading.start if self.reading else 0
+
+
+@dataclass
 class Level:
     """Written by levelling.py."""
 
@@ -112,6 +127,9 @@ class Loop:
     sets_own_pace: bool = False  # the user's code runs between its steps, so it may pause or end at any time
     is_on_shared_data: bool = True  # at its last step
     epochs_wanted: int = EVERY_EPOCH  # of the dataset that the server deals out
+    limit: int = EVERY_EPOCH  # it wants no batch from this number on
+    progress: float = 0.0  # 0 if it does not know its length
+    will_validate: bool = False  # the final weights
     is_away: bool = False  # it missed a round and has not stepped since, so it is validating or the like
     is_finished: bool = False
     unscaled: str = ""
@@ -134,6 +152,7 @@ class WorkerState:
     leases: Leases = field(default_factory=Leases)
     pushes: PushCounts = field(default_factory=PushCounts)
     cursor: Cursor = field(default_factory=Cursor)
+    data: Holding = field(default_factory=Holding)
     level: Level = field(default_factory=Level)
     timing: Timing = field(default_factory=Timing)
 

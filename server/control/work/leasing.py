@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire.core import events
 from gradwire.core.plan import Plan
-from gradwire.protocol.messages import Computed, Flush, Lease
+from gradwire.protocol.messages import Computed, Flush, Lease, NoMore
 from gradwire.server.control.state.actions import Deliver, Outbox, Send
 from gradwire.server.control.state.workers import Workers, WorkerState
 from gradwire.server.control.work.failures import Failures
@@ -64,6 +64,8 @@ class Leaser:
             hungry = [worker for worker in ready if len(worker.leases.to_compute) <= self._refill_level(worker)]
             while hungry:
                 hungry = [worker for worker in hungry if self._lease_next(worker)]
+            for worker in (worker for worker in ready if worker.data.declared and worker.data.declared.ahead):
+                self._tell_of_last(worker)
         for worker in idle:
             if worker.leases.to_compute:
                 worker.timing.note_activity(now)
@@ -91,7 +93,7 @@ class Leaser:
                 leases.cached = np.zeros(self._caching.dataset_length, bool)
             leases.cached[batch.indices] = True
             leases.cacheable_bytes = max(leases.cacheable_bytes, report.batch_bytes)
-        place = (batch.epoch, batch.index, batch.shard, batch.samples)
+        place = (batch.epoch, batch.index, batch.shard, batch.samples if report.samples is None else report.samples)
         self._outbox.add(events.BatchComputed(worker.name, report.loss, report.weight, report.metrics, *place))
 
     def release(self, worker: WorkerState, number: int) -> BatchRef | None:
@@ -105,9 +107,24 @@ class Leaser:
         worker.leases.to_compute, worker.leases.to_push, worker.leases.told = {}, {}, {}
         self.wake_all()
 
+    def end_first_epoch(self, steps: int) -> None:
+        for leases in (worker.leases for worker in self._workers.all):
+            for number in [number for number in leases.to_compute if number >= steps]:
+                self._ledger.give_back(leases.to_compute.pop(number))
+        self._ledger.end_first_epoch(steps)
+        self.wake_all()
+
     def _has_more_for(self, worker: WorkerState) -> bool:
         upcoming = self._ledger.peek()
-        return not self._ledger.exhausted and (upcoming is None or may_lease(worker, upcoming.epoch))
+        is_open = not self._ledger.exhausted and not self._would_finish_last(worker)
+        return is_open and (upcoming is None or may_lease(worker, upcoming))
+
+    def _tell_of_last(self, worker: WorkerState) -> None:
+        leases = worker.leases
+        is_short = 0 < len(leases.to_compute) <= self._refill_level(worker)  # although it has just been topped up
+        if is_short and not leases.is_told_of_last and (self._ledger.waiting or self._ledger.exhausted):
+            leases.is_told_of_last = True
+            self._outbox.send(worker.peer, NoMore(worker.status.generation))
 
     def _fill_in_lockstep(self, plan: Plan, round_end: int) -> None:
         """Spread each round's batches, for this round and the next few, over the workers."""
@@ -139,7 +156,8 @@ class Leaser:
         """Enough batches to last while more are asked for, which queue behind an update."""
         link, pace = worker.timing.link, worker.timing.pace
         delay = _SERVER_DELAY_SECONDS + link.round_trip + link.seconds_for(0, self._log.round_bytes)
-        return min(_MAX_PREFETCH, _MIN_PREFETCH + math.floor(2 * delay / pace)) if pace else _MIN_PREFETCH
+        least = _MIN_PREFETCH + (worker.data.declared.ahead if worker.data.declared else 0)
+        return min(_MAX_PREFETCH, least + math.floor(2 * delay / pace)) if pace else least
 
     def _refill_level(self, worker: WorkerState) -> int:
         """Leases go out several at once, which costs the server fewer wake-ups."""
@@ -150,10 +168,10 @@ class Leaser:
         if len(worker.leases.to_compute) >= self._depth(worker):
             return False
         batch = self._ledger.peek_returned(lambda batch: self._failures.may_try(worker, batch))
-        if batch is None:
+        if batch is None and not worker.data.is_leaving:
             stays = self._caching is not None and self._caching.shards_stay
             batch = self._ledger.peek_fresh((lambda shard: self._shard_preference(worker, shard)) if stays else None)
-        if batch is None or not may_lease(worker, batch.epoch):
+        if batch is None or not may_lease(worker, batch):
             return False
         if not self._failures.has_failed(batch) and self._would_finish_last(worker):
             return False
@@ -168,24 +186,34 @@ class Leaser:
         return 0 if holder is worker else 1 if holder is None or not holder.status.is_present else 2
 
     def _would_finish_last(self, worker: WorkerState) -> bool:
-        """Near the end, a slow worker takes nothing that the others would have to wait for."""
+        """Near the end of its pass, a slow worker takes nothing that the others would have to wait for."""
         workers, pace = self._workers, worker.timing.pace
-        if not self._ledger.exhausted or pace is None or pace < 2 * workers.pace or worker is workers.fastest:
+        if pace is None or pace < 2 * workers.pace or worker is workers.fastest:
             return False
         if workers.fastest and not is_in_pass(workers.fastest, self._ledger):
             return False
-        return (len(worker.leases.to_compute) + 1) * pace > (self._ledger.waiting + 1) / workers.batches_per_second
+        waiting = self._ledger.count_waiting(worker.loop.epochs_wanted, worker.loop.limit)
+        return (len(worker.leases.to_compute) + 1) * pace > (waiting + 1) / workers.batches_per_second
 
     def _lease(self, worker: WorkerState, batch: BatchRef) -> None:
         ledger, leases, pace, indices = self._ledger, worker.leases, self._workers.pace_of(worker), batch.indices
         before = (ledger.epochs_done + ledger.epochs_leased, ledger.done + ledger.out)
         factor = self._progress.rate_factor(before, (batch.share, 1), pace, len(leases.to_compute) * pace)
+        position = ledger.position
         ledger.take(batch)
-        leases.to_compute[batch.number], leases.is_asked_to_push = batch, False
+        leases.to_compute[batch.number], leases.is_asked_to_push, leases.is_told_of_last = batch, False, False
         is_cached = indices is not None and leases.cached is not None and bool(leases.cached[indices].all())
-        is_held = is_cached or (indices is not None and worker.has_data)
+        is_held = is_cached or (indices is not None and worker.has_data) or batch.epoch_steps is not None
         keep = self._caching is not None and not is_held
         named = indices.tolist() if indices is not None and (is_held or keep) else []
         place = (batch.number, batch.epoch, batch.index, batch.samples)
-        lease = Lease(worker.status.generation, *place, factor, indices=named, keep=keep, position=before[1])
+        lease = Lease(
+            worker.status.generation,
+            *place,
+            factor,
+            indices=named,
+            keep=keep,
+            position=position,
+            epoch_steps=batch.epoch_steps or 0,
+        )
         self._outbox.add(Send(worker.peer, lease) if is_held else Deliver(worker.peer, lease, batch))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from gradwire.core import events
 from gradwire.core.records import Finding
 from gradwire.core.text import printable
-from gradwire.protocol.messages import MARKED_STEPS, Computed, LoopState
+from gradwire.protocol.messages import EVERY_EPOCH, MARKED_STEPS, Computed, Finished, LoopState, WantBatches
 from gradwire.server.control.state.actions import Outbox
 from gradwire.server.control.state.workers import Loop, Workers, WorkerState
-from gradwire.server.data.ledger import Ledger
+from gradwire.server.data.ledger import BatchRef, Ledger
 from gradwire.server.model.requests import StepLoss
 
 _SAME_MARKS = 3
@@ -22,11 +24,16 @@ _MARK_TOLERANCE = 1e-3  # an update may reach one loop a step before the other
 
 def is_in_pass(worker: WorkerState, ledger: Ledger) -> bool:
     """Whether it takes leases now."""
-    return worker.loop.epochs_wanted > ledger.whole_epochs
+    return worker.loop.epochs_wanted > epochs_done(worker, ledger) and not worker.data.key
 
 
-def may_lease(worker: WorkerState, epoch: int) -> bool:
-    return epoch < worker.loop.epochs_wanted
+def epochs_done(worker: WorkerState, ledger: Ledger) -> int:
+    """As far as this loop cares."""
+    return EVERY_EPOCH if ledger.done_below >= worker.loop.limit else ledger.whole_epochs
+
+
+def may_lease(worker: WorkerState, batch: BatchRef) -> bool:
+    return batch.epoch < worker.loop.epochs_wanted and batch.number < worker.loop.limit
 
 
 def note_missed_round(workers: Iterable[WorkerState]) -> None:
@@ -56,6 +63,24 @@ class Loops:
     _workers: Workers
     _ledger: Ledger
     _outbox: Outbox
+    gaps: list[int] = field(default_factory=list)  # of the scripts' schedulers, for a copy that joins late
+    has_stopped_early: bool = False  # one of them
+    _progress: float = 0.0
+
+    @property
+    def progress(self) -> float:
+        """By the loops' own lengths. Those on shared data count as one."""
+        loops = [worker.loop for worker in self._workers.all if worker.loop.progress]
+        shared = [loop.progress for loop in loops if loop.is_on_shared_data]
+        shares = [loop.progress for loop in loops if not loop.is_on_shared_data] + sorted(shared)[-1:]
+        self._progress = statistics.fmean(shares) if shares else self._progress
+        return self._progress
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"gaps": self.gaps, "progress": self.progress}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.gaps, self._progress = state.get("gaps", []), state.get("progress", 0.0)
 
     @property
     def are_all_finished(self) -> bool:
@@ -68,15 +93,17 @@ class Loops:
         are_waiting = (is_in_pass(other, self._ledger) and not other.leases.numbers for other in others)
         return worker.loop.sets_own_pace and not any(are_waiting)
 
-    def want(self, loop: Loop, epochs: int) -> None:
-        loop.epochs_wanted, loop.is_on_shared_data = epochs, True
+    def want(self, loop: Loop, wanted: WantBatches) -> None:
+        loop.epochs_wanted, loop.limit, loop.is_on_shared_data = wanted.epochs, wanted.limit or EVERY_EPOCH, True
 
-    def finish(self, loop: Loop) -> None:
-        loop.epochs_wanted, loop.is_finished = 0, True
+    def finish(self, loop: Loop, how: Finished) -> None:
+        loop.epochs_wanted, loop.is_finished, loop.will_validate = 0, True, how.will_validate
+        self.has_stopped_early |= how.is_early
 
     def note_step(self, worker: WorkerState, step: Computed) -> None:
         loop = worker.loop
         loop.is_away, loop.is_on_shared_data = False, not step.own_samples
+        loop.progress, self.gaps = step.progress, step.gaps if any(step.gaps) else self.gaps
         if step.weight:
             loop.new_losses.append(StepLoss(step.loss, step.version))
         if step.own_samples:

@@ -17,7 +17,7 @@ _WINDOWS_BEFORE_PLATEAU = 8
 def check(event: events.Event, seen: Evidence) -> Iterator[Finding]:
     run, health = seen.run, seen.health
     if isinstance(event, events.Validated):
-        health.note_validation(run.validation is run.best_validation)
+        health.note_validation(run.validation is run.best_validation, event.worker or "")
         if health.stale_validations >= (seen.patience or _STALE_VALIDATIONS):
             text = f"A plateau: the last {health.stale_validations} validations did not beat the best."
             yield Finding("plateau", text if seen.patience else f"{text} --early-stop would end the run.")

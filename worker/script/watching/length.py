@@ -9,7 +9,7 @@ import linecache
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -21,7 +21,9 @@ _COUNTS_STEPS = re.compile(r"\b(range|islice|cycle|next)\(")
 
 
 class EpochWatch:
-    def __init__(self) -> None:
+    def __init__(self, before: Callable[[DataLoader[Any]], None]) -> None:
+        """`before` hears of each loader that the loop's thread is about to go through."""
+        self._before = before
         self._thread = threading.current_thread()
         self._passes: list[tuple[weakref.ref[Any], int]] = []
 
@@ -32,6 +34,10 @@ class EpochWatch:
     def batches(self) -> int:
         """Of the DataLoader that a `for` statement is going through now. 0 if there is none."""
         return next((length for iterator, length in reversed(self._passes) if iterator() is not None), 0)
+
+    def note_opening(self, loader: DataLoader[Any]) -> None:
+        if threading.current_thread() is self._thread:
+            self._before(loader)
 
     def note(self, loader: DataLoader[Any], iterator: Any) -> None:
         if threading.current_thread() is self._thread and _is_in_for_statement():
@@ -54,6 +60,8 @@ def _hook_in_torch() -> Iterator[None]:
 
     @functools.wraps(own)
     def watched(loader: DataLoader[Any]) -> Any:
+        for watch in _HOOK.listeners:
+            watch.note_opening(loader)
         iterator = own(loader)
         for watch in _HOOK.listeners:
             watch.note(loader, iterator)

@@ -51,6 +51,11 @@ class SeenLosses:
         self._thread, self._used = None, []
         self._begin_anew()
 
+    @property
+    def backward_passes(self) -> int:
+        """Since the last step."""
+        return len(self._pending)
+
     def before_step(self) -> None:
         """A loop that has negated its gradients lowers the negated loss."""
         self._is_in_step = True

@@ -24,8 +24,11 @@ class Length:
     is_divided: bool = False  # by run.batches()
 
 
-def loop_length(frame: FrameType | None, backward_passes: float) -> Length:
-    """`backward_passes` are those of one step, which count as so many turns where the step stands under an `if`."""
+def loop_length(frame: FrameType | None, backward_passes: float, is_whole_script: bool = True) -> Length:
+    """`backward_passes` are those of one step, which count as so many turns where the step stands under an `if`.
+
+    Unless it `is_whole_script`, loops around the `join` block do not count.
+    """
     lengths, is_divided, turns = list[int | None](), False, 1.0
     while frame:
         if steps := _of_a_framework(frame):
@@ -37,11 +40,17 @@ def loop_length(frame: FrameType | None, backward_passes: float) -> Length:
                 lengths.append(None)
             elif isinstance(node, ast.For):
                 passes = list(_passes(node.iter, frame))
-                is_divided |= any(type(each).__name__ == "_Batches" for each in passes)
-                lengths.append(min(filter(None, map(operator.length_hint, passes)), default=None))
+                is_divided |= any(type(each).__name__ == "Batches" for each in passes)
+                lengths.append(min(filter(None, map(_length_hint, passes)), default=None))
             elif isinstance(node, ast.With) and (steps := _told_to_join(node, frame)):
                 return Length(steps)
+            elif isinstance(node, ast.With) and not is_whole_script and any(_joins(node)):
+                return _length_of(lengths, turns, is_divided)
         frame = frame.f_back
+    return _length_of(lengths, turns, is_divided)
+
+
+def _length_of(lengths: list[int | None], turns: float, is_divided: bool) -> Length:
     known = [length for length in lengths if length]
     epoch_steps = round(lengths[0] / turns) if lengths and lengths[0] else None
     return Length(math.prod(known) / turns if known and known == lengths else None, epoch_steps, is_divided)
@@ -61,12 +70,14 @@ def _around(frame: FrameType) -> Iterator[ast.AST]:
     """The statements of the user's own function that hold the frame's line, the outermost first."""
     name, line = frame.f_code.co_filename, frame.f_lineno
     libraries = (Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib"))
-    if any(map(Path(name).is_relative_to, libraries)) or frame.f_globals.get("__package__") == __package__:
+    if any(map(Path(name).is_relative_to, libraries)) or frame.f_globals.get("__name__", "").startswith("gradwire."):
+        return
+    try:
+        tree = ast.parse("".join(linecache.getlines(name)))
+    except (SyntaxError, ValueError):  # a notebook's cell, or a file that has been edited since
         return
     holding = [
-        node
-        for node in ast.walk(ast.parse("".join(linecache.getlines(name))))
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+        node for node in ast.walk(tree) if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
     start = max((place for place, node in enumerate(holding) if isinstance(node, ast.FunctionDef)), default=0)
     yield from holding[start:]
@@ -83,9 +94,13 @@ def _passes(node: ast.expr, frame: FrameType) -> Iterator[Any]:
         yield _value_of(node, frame)
 
 
-def _told_to_join(node: ast.With, frame: FrameType) -> Any:
+def _joins(node: ast.With) -> Iterator[ast.Call]:
     calls = (item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call))
-    told = (word.value for call in calls if _name_of(call) == "join" for word in call.keywords if word.arg == "steps")
+    return (call for call in calls if _name_of(call) == "join")
+
+
+def _told_to_join(node: ast.With, frame: FrameType) -> Any:
+    told = (word.value for call in _joins(node) for word in call.keywords if word.arg == "steps")
     return next((_value_of(value, frame) for value in told), None)
 
 
@@ -97,6 +112,13 @@ def _value_of(node: ast.expr, frame: FrameType) -> Any:
         return eval(ast.unparse(node), {**frame.f_globals, **frame.f_locals})
     except Exception:
         return None
+
+
+def _length_hint(passed: Any) -> int:
+    try:
+        return operator.length_hint(passed)
+    except Exception:  # whatever the script's own __len__ raises
+        return 0
 
 
 def _name_of(call: ast.Call) -> str:
