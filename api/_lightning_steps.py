@@ -64,7 +64,7 @@ class LightningSteps:
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._counts_per_step = 1 if self._is_automatic else len(trainer.optimizers)  # of `global_step`
         self._combined: Any = None
-        self._has_trained = False
+        self._has_trained = self._has_had_last = False
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
@@ -129,6 +129,7 @@ class LightningSteps:
         self._first_step = reader.epoch * reader.steps if reader.steps else self._first_step
 
     def _run_epoch(self, _: Any) -> None:
+        self._has_had_last = False  # a lost copy's batches may come after it
         self._epochs.reset()
         self._epochs.on_iteration_done()  # the run decides where a resumed loop goes on
         with contextlib.closing(self._loop.shares()) as shares:
@@ -173,7 +174,9 @@ class LightningSteps:
             for saver in trainer.checkpoint_callbacks if is_at_end else ():
                 stack.enter_context(replaced(saver, "on_train_batch_end", lambda *_: None))
             for number, batch in enumerate(share.batches, 1):
-                is_last = share.is_last if not self._is_automatic else len(share.batches) < self._size
+                is_last = (
+                    len(share.batches) < self._size if self._is_automatic else share.is_last and not self._has_had_last
+                )
                 fetcher = _OneBatch(batch, is_last and number == len(share.batches))
                 with contextlib.suppress(StopIteration):  # a hook has skipped the batch
                     epochs.advance(fetcher)
@@ -182,6 +185,7 @@ class LightningSteps:
                     epochs.on_advance_end(fetcher)
         self._counts_per_step = trainer.global_step - counted or self._counts_per_step
         self._has_trained, self._step = True, self._step + 1
+        self._has_had_last |= share.is_last
         self._settled = self._step - is_at_end
 
     def _pass_over(self, position: int, ends_epoch: bool = False) -> None:

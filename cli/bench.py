@@ -44,7 +44,8 @@ def speedup(
 ) -> None:
     """How many times sooner several workers reach one machine's held-out loss, beside DDP and PowerSGD.
 
-    Each JOB is a job file, or one of gpt, convnet, recall, lora and gpt-14m. The default is the first four.
+    Each JOB is a job file, one of gpt, convnet, recall, lora and gpt-14m, or one of the scripts gpt-loop, convnet-loop
+    and lora-trainer. The default is the first four.
     """
     from rich.console import Console
 

@@ -34,7 +34,7 @@ def launch(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
 
 @click.command()
 @click.argument("job")
-@settings("run")
+@settings("run", only={*DECLARED, "config"} - {"data"})
 def run(job: str, **flags: Any) -> None:
     """Start a server and workers for a job on this machine.
 
@@ -66,7 +66,7 @@ def serve(job: str | None, **flags: Any) -> None:
 def work(job: str | None, **flags: Any) -> None:
     """Start one worker.
 
-    JOB is a job file, or a built-in job: text or fashion. With none, it fetches the server's.
+    JOB is a job file, or a built-in job: text or fashion. With none, it fetches the server's job or script.
     """
     with _loading_torch():
         from gradwire.launch import entry

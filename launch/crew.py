@@ -47,6 +47,9 @@ class Crew:
         elif self._are_scripts and (ended.code or is_first):
             log.warning("%s; the others go on", error)
 
+    def first_failure(self) -> GradwireError | None:
+        return next((ended.as_error(name) for name, ended in self._ended.items() if ended.code), None)
+
     def raise_late_error(self) -> None:
         stayed = set().union(*(server.stayed_to_the_end for server in self._servers))
         for name in (name for name in self._late if self._ended[name].code and name in stayed):

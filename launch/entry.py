@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.job.definition import Job
 from gradwire.core.job.lookout import ending_if_not_sent
-from gradwire.core.job.source import JobSource, open_job
+from gradwire.core.job.source import JobSource, open_job, script_source
 from gradwire.core.settings.config import gather_settings
 from gradwire.launch import serving, working
 from gradwire.launch.friends.fetched_job import work_on_fetched_job
@@ -39,10 +38,7 @@ def serve(command: str, job: JobLike | None, given: Mapping[str, Any]) -> dict[s
 
 def launch(script: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """`script` is a path and its arguments."""
-    path = Path(script[0]).expanduser()
-    if not path.is_file():
-        raise UsageError(f"no script {script[0]!r}")
-    return serving.serve("run", JobSource(path.stem, None), gather_settings("run", given), [str(path), *script[1:]])
+    return serving.serve("run", script_source(script), gather_settings("run", given))
 
 
 def work(job: JobLike | None, given: Mapping[str, Any]) -> None:

@@ -27,6 +27,7 @@ from gradwire.server.server import Server
 
 _PASSED_ON = {name for name, it in DECLARED.items() if it.commands == WORKER} | {"device", "threads", "timeout"}
 _ONLY_ON_RAY = ("address", "worker_cpus", "worker_gpus")
+_RESTARTS_OF_SCRIPTS = 3  # of one that was killed; its own error would only repeat
 _RESTARTS_ON_RAY = 5  # shared clusters take nodes away as a matter of course
 
 
@@ -76,7 +77,8 @@ def placed_workers(
             pool = Pool(on_ray, workers, chosen.get("restarts", _RESTARTS_ON_RAY), crew.on_lost)
         elif script:
             told = [{**each, "index": index} for index, each in enumerate(_sharing_this_machine(workers))]
-            pool = Pool(functools.partial(start_script, script), told, settings.restarts, crew.on_lost)
+            restarts = chosen.get("restarts", _RESTARTS_OF_SCRIPTS)
+            pool = Pool(functools.partial(start_script, script), told, restarts, crew.on_lost, "restarts" not in chosen)
         else:
             here = functools.partial(start_child, "work", source.argument, capture=True)
             pool = Pool(here, _sharing_this_machine(workers), settings.restarts, crew.on_lost)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import runpy
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.processes.awake import staying_awake
@@ -34,10 +38,34 @@ def supervised_script(settings: Settings) -> Iterator[None]:
 
 
 def start_script(command: Sequence[str], chosen: Mapping[str, Any]) -> Child:
-    told, device = {"give_up_after": _ORPHAN_SECONDS, **chosen}, str(chosen.get("device", ""))
-    variables = {_variable(name): str(told[name]) for name in (*KEYWORDS, "index") if told.get(name) is not None}
-    variables |= hardware_variables(device, chosen["threads"])
+    variables = script_variables({"give_up_after": _ORPHAN_SECONDS, **chosen})
     return Child([sys.executable, *command], variables, capture=True, stdin=subprocess.DEVNULL)
+
+
+def script_variables(told: Mapping[str, Any]) -> dict[str, str]:
+    variables = {_variable(name): str(told[name]) for name in (*KEYWORDS, "index") if told.get(name) is not None}
+    return variables | hardware_variables(str(told.get("device", "")), told["threads"])
+
+
+def run_as_main(words: Sequence[str]) -> None:
+    """In this process, as `python` would run these words."""
+    sys.argv, sys.path[0] = list(words), str(Path(words[0]).resolve().parent)
+    try:
+        runpy.run_path(words[0], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+
+
+def keep_saved_files() -> None:
+    """For a trial of a script: `torch.save` then replaces no file, since that may hold a trained model."""
+    save = torch.save
+
+    def save_unless_there(content: Any, f: Any, *arguments: Any, **keywords: Any) -> None:
+        if not (isinstance(f, str | os.PathLike) and Path(f).exists()):
+            save(content, f, *arguments, **keywords)
+
+    torch.save = save_unless_there  # type: ignore[assignment]
 
 
 def hardware_variables(device: str, threads: int | None) -> dict[str, str]:

@@ -6,13 +6,14 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from gradwire.core.errors import UsageError
+from gradwire.core.job.bundle import Bundle
 from gradwire.core.job.source import JobSource
 from gradwire.core.records import Snapshot
 from gradwire.core.settings.address import Address
@@ -22,7 +23,7 @@ from gradwire.launch.crew import Crew
 from gradwire.launch.friends.commands import invite_command, resume_command, ways_to_join
 from gradwire.launch.placement import default_address, placed_workers
 from gradwire.launch.processes.interrupts import stop_with_parent, stopping_on_signal
-from gradwire.launch.startup import started_server
+from gradwire.launch.startup import script_to_send, started_server
 from gradwire.monitor.terminal import Terminal
 from gradwire.server.run.choices import check_settings, with_remembered
 from gradwire.server.server import Server
@@ -36,9 +37,9 @@ _NEXT_BLOCK_SECONDS = 5.0
 _AGAIN = "does not wait for what the workers have not sent, and the model then lacks it"
 
 
-def serve(command: str, source: JobSource, given: Mapping[str, Any], script: Sequence[str] = ()) -> dict[str, Any]:
-    """`command` is "serve" or "run". With a script and its arguments, "run" is `launch`."""
-    if command == "run" and source.path is None and not script:
+def serve(command: str, source: JobSource, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`command` is "serve" or "run". With a script as the source, "run" is `launch`."""
+    if command == "run" and source.path is None and not source.script:
         raise UsageError("`run` starts processes, so it takes a job file or a built-in name, not a Job")
     folder = RunFolder(given.get("out"), source.name, given.get("resume", False))
     with contextlib.ExitStack() as stack:
@@ -60,7 +61,7 @@ def serve(command: str, source: JobSource, given: Mapping[str, Any], script: Seq
             )
             terminal.show_result(msgspec.convert(summary, Snapshot))
             return summary
-        runs = _Runs(command, source, given, chosen, script, terminal)
+        runs = _Runs(command, source, given, chosen, terminal)
         stack.callback(runs.sign_off)
         return runs.serve(folder)
 
@@ -74,14 +75,20 @@ class _Runs:
         source: JobSource,
         given: Mapping[str, Any],
         chosen: Mapping[str, Any],
-        script: Sequence[str],
         terminal: Terminal,
     ) -> None:
-        self._command, self._source, self._given, self._chosen, self._script = command, source, given, chosen, script
+        self._command, self._source, self._given, self._chosen, self._script = (
+            command,
+            source,
+            given,
+            chosen,
+            source.script,
+        )
         self._settings, self._terminal = Settings(**chosen), terminal
         self._is_open_to_others = command == "serve" or "bind" in chosen
         self._served: list[tuple[Server, RunFolder]] = []
         self._crew: Crew | None = None
+        self._bundle: Bundle | None = None
 
     @property
     def _server(self) -> Server:
@@ -91,6 +98,8 @@ class _Runs:
         """The first run's summary."""
         settings = self._settings
         address = Address.parse(settings.bind) if self._is_open_to_others else default_address(settings)
+        if self._script and (self._is_open_to_others or settings.ship or settings.data):
+            self._bundle = script_to_send(self._source, settings, address, folder)
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as first_run:
             server, callbacks = first_run.enter_context(self._started(folder, address))
             stack.enter_context(
@@ -121,7 +130,9 @@ class _Runs:
     @contextlib.contextmanager
     def _started(self, folder: RunFolder, address: Address) -> Iterator[tuple[Server, list[Callback]]]:
         place = (folder, address, self._terminal.say)
-        with started_server(self._source, self._chosen, *place, is_open_to_others=self._is_open_to_others) as started:
+        with started_server(
+            self._source, self._chosen, *place, False, self._is_open_to_others, self._bundle
+        ) as started:
             self._served.append((started[0], folder))
             yield started
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from gradwire.core.job.bundle import Bundle, make_script_bundle
 from gradwire.core.job.source import BUILT_IN, JobSource
 from gradwire.core.job.user_code import describe_exception
 from gradwire.core.settings.address import Address
@@ -38,8 +39,9 @@ def started_server(
     say: Callable[[str], None],
     endless: bool = False,
     is_open_to_others: bool = True,
+    script: Bundle | None = None,
 ) -> Iterator[tuple[Server, list[Callback]]]:
-    """And the callbacks to run it with."""
+    """And the callbacks to run it with. The owner has agreed to send the `script`."""
     settings = Settings(**chosen)
     with contextlib.ExitStack() as stack:
         # Before the server, so that a missing extra or a taken port leaves no run folder behind.
@@ -48,10 +50,15 @@ def started_server(
         stack.enter_context(cpu_threads(settings.threads))
         stack.enter_context(staying_awake())
         setup = RunSetup(source, chosen, folder, endless)
-        if setup.bundle and is_open_to_others and source.argument not in BUILT_IN:
-            keys = keys_for_run(settings, address, folder.path)
-            if setup.job and keys and not keys.is_own:
-                setup.job.review_bundle(agreed)
+        if script:
+            setup.send_script(script)
+        elif (
+            setup.bundle
+            and is_open_to_others
+            and source.argument not in BUILT_IN
+            and _lets_others_in(settings, address, folder)
+        ):
+            setup.review_bundle(agreed)
         server = stack.enter_context(contextlib.closing(Server(setup, address)))
         if web:
             web.show(folder.path.resolve().name, lambda: server.snapshot, _page_token(server) if web.is_private else "")
@@ -59,6 +66,16 @@ def started_server(
             if not web.is_private:
                 log.warning("--web: anyone who can reach %s can read the run's figures", web.address)
         yield server, [announce, *_exports(settings, server, folder.path)]
+
+
+def script_to_send(source: JobSource, settings: Settings, address: Address, folder: RunFolder) -> Bundle:
+    bundle = make_script_bundle(source.script, settings.ship or (), settings.no_ship or (), settings.data or ())
+    return agreed(bundle) if _lets_others_in(settings, address, folder) else bundle
+
+
+def _lets_others_in(settings: Settings, address: Address, folder: RunFolder) -> bool:
+    keys = keys_for_run(settings, address, folder.path)
+    return keys is not None and not keys.is_own
 
 
 def _page_token(server: Server) -> str:

@@ -7,7 +7,7 @@ import html
 from collections.abc import Iterator, Mapping
 
 from gradwire.core.records import Snapshot
-from gradwire.core.text import printable
+from gradwire.core.text import format_duration, printable
 from gradwire.monitor.figures import Rows, assessments, describe_finding, overview, tables
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -23,7 +23,12 @@ th, td { text-align: left; padding: .25em .9em .25em 0; border-bottom: 1px solid
 """
 
 
-def render_page(runs: Mapping[str, Snapshot], plots: Mapping[str, bytes], refresh_seconds: int | None = None) -> str:
+def render_page(
+    runs: Mapping[str, Snapshot],
+    plots: Mapping[str, bytes],
+    refresh_seconds: int | None = None,
+    differences: Rows | None = None,
+) -> str:
     title = _plain(f"gradwire: {', '.join(runs)}")
     pictures = (
         f'<img alt="{name}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
@@ -35,6 +40,7 @@ def render_page(runs: Mapping[str, Snapshot], plots: Mapping[str, bytes], refres
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="refresh" content="{refresh_seconds}">' if refresh_seconds else "",
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style></head><body><h1>{title}</h1>',
+        f'<h2>What differs</h2><div class="wide">{_table(differences)}</div>' if differences else "",
         *(part for label, run in runs.items() for part in _health(label, run)),
         f'<div class="plots">{"".join(pictures)}</div>',
         *(part for label, run in runs.items() for part in _details(label, run)),
@@ -45,6 +51,8 @@ def render_page(runs: Mapping[str, Snapshot], plots: Mapping[str, bytes], refres
 
 def _health(label: str, run: Snapshot) -> Iterator[str]:
     status = f"stopped early: {run.stop_reason}" if run.stop_reason else f"{run.status}, {run.progress:.0%}"
+    status += "" if run.seconds_left is None else f", {format_duration(run.seconds_left)} left"
+    status += f", about {run.scaling.speed_up:g}x one machine" if run.scaling and run.scaling.speed_up else ""
     yield f"<h2>{_plain(f'{label}: {status}')}</h2><ul>"
     yield from (f"<li>{_plain(finding.text)}</li>" for finding in assessments(run))
     yield from (f'<li class="finding">{_plain(describe_finding(finding))}</li>' for finding in run.findings)

@@ -28,8 +28,9 @@ def progress_line(run: Snapshot) -> str:
         return f"waiting for {run.waiting_for}" if run.waiting_for else "starting"
     loss = "" if run.loss is None else f"  loss {run.loss:.4f}"
     left = "" if run.seconds_left is None else f"  {format_duration(run.seconds_left)} left"
+    faster = f"  {run.scaling.speed_up:g}x one machine" if run.scaling and run.scaling.speed_up else ""
     place = f"{run.progress:4.0%}  epoch {run.epochs:.2f}  round {run.rounds}  {run.samples} samples"
-    return f"{place}{loss}  {number(run.rates.samples)} samples/s{left}"
+    return f"{place}{loss}  {number(run.rates.samples)} samples/s{left}{faster}"
 
 
 def status_report(run: Snapshot) -> list[Table | str]:

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from gradwire.core.records import EventDict, Snapshot, Transfer
 from gradwire.core.text import printable
 from gradwire.monitor.dashboard import dashboard
-from gradwire.monitor.figures import transfer_line
+from gradwire.monitor.figures import Rows, transfer_line
 from gradwire.monitor.tables import closing_report, progress_line, status_report
 
 log = logging.getLogger(__name__)
@@ -121,6 +121,13 @@ class Terminal(logging.Handler):
 
     def show_status(self, snapshot: Snapshot) -> None:
         self._show(status_report(snapshot))
+
+    def show_table(self, rows: Rows) -> None:
+        headings, *cells = ([Text(printable(cell)) for cell in row] for row in rows)
+        table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+        for row in cells:
+            table.add_row(*row)
+        self._console.print(table)
 
     def _show(self, parts: list[Table | str]) -> None:
         for part in parts:

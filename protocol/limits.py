@@ -17,6 +17,7 @@ MAX_SKELETON_BYTES = 2**26  # the strings and containers of one batch
 PIECE_BYTES = 2**17  # about a second on a 1 Mbit/s link, so that a long message still shows signs of life
 WINDOW_BYTES = 2**22  # unacknowledged bytes for each peer: 670 Mbit/s at 50 ms of round trip
 MAX_BACKLOG_BYTES = 2 * WINDOW_BYTES  # read from a connection, with no whole message among them
+DATA_PIECE_BYTES, DATA_WINDOW_BYTES = 2**18, 2**22  # of the owner's files: one request, and all that are open
 MAX_PROBE_BYTES = 2**20
 INBOX_BYTES = 2**28  # beyond this, uploads take turns
 

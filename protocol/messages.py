@@ -81,10 +81,30 @@ class Offer(Message, frozen=True):
     epochs: Amount | None = None  # the run's --epochs
     seed: Count = 0
     script_seed: Count = 0  # torch's, in the script that brought the model
+    has_script: bool = False  # that it has launched, and may send
 
 
 class WantCode(Message, frozen=True):
     """From a worker that has no copy of the job. Code travels only this way."""
+
+
+class DataEntry(msgspec.Struct, array_like=True, frozen=True):
+    name: Text
+    size: Count
+    digest: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
+class WantData(Message, frozen=True):
+    """A piece of one of the files that came as a DataEntry."""
+
+    digest: Name
+    offset: Count
+
+
+class DataPiece(Message, frozen=True):
+    lane = Lane.PULL
+    digest: Name
+    offset: Count
 
 
 class Code(Message, frozen=True):
@@ -95,6 +115,9 @@ class Code(Message, frozen=True):
     packages: dict[Text, Text]  # what the files import, and the name under which it is installed
     withheld: bytes = b""  # digests of the names of the owner's other files
     originals: dict[Text, Text] = {}  # for the owner's own worker: where the files lie, and the working folder as "."
+    arguments: list[Text] | None = None  # these three are of a script
+    versions: dict[Text, Text] = {}  # of the packages
+    data: list[DataEntry] = []
 
 
 class Propose(Message, frozen=True):
@@ -509,12 +532,12 @@ class Goodbye(Message, frozen=True):
     lane = Lane.MODEL  # behind the last push
 
 
-_Joining = Knock | Ask | WantCode | Join | Probed | Want
+_Joining = Knock | Ask | WantCode | WantData | Join | Probed | Want
 _OfOwnLoop = Declare | WantBatches | EpochEnds | Edit | Validated | BestWeights | Finished
 _FromScript = Propose | FirstModel | LostView | _OfOwnLoop
 _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye | Extra | Changed
 FromWorker = _Joining | _FromScript | _Working
-_Admitting = Offer | Code | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
+_Admitting = Offer | Code | DataPiece | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
 _ToScript = NoMore | Judged | Kept
 FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra | _ToScript
 

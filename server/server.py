@@ -254,6 +254,8 @@ class Server:
                     return
                 case Received(message=messages.Ask()):
                     self._peers.tell_status(event.peer, self.snapshot)
+                case Received(message=messages.WantCode() | messages.WantData() as request):
+                    self._peers.send_files(event.peer, request)
                 case Received(message=messages.Report() as report) if event.peer in self._peers.admitted:
                     self._peers.hear_report(self._runtime, event.peer, report, self.snapshot)
                 case events.Event():

@@ -17,6 +17,7 @@ class Fetcher(Connection):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._fetched: Fetched | None = None
+        self._asked: int | None = None
         if self._token is None and not self._address.is_loopback():
             raise UsageError(
                 "with no job, `work` runs the server's code, so it needs the --token that proves who that is"
@@ -32,9 +33,10 @@ class Fetcher(Connection):
 
     def _on_message(self, received: Received) -> None:
         match message := received.message:
-            case messages.Offer(job=None):
+            case messages.Offer(job=None, has_script=False):
                 raise UsageError("that server has no job to send: it waits for scripts that call gradwire.join")
-            case messages.Offer():
+            case messages.Offer() if self._asked != received.peer:  # a second comes once the run has a model
+                self._asked = received.peer
                 self._link.raise_limit(received.peer, limits.payload_limit(MAX_BUNDLE_BYTES))
                 self._link.send(received.peer, messages.WantCode())
             case messages.Code():
@@ -47,10 +49,11 @@ class Fetcher(Connection):
 def _files_of(code: messages.Code, body: memoryview) -> dict[str, bytes]:
     if len(code.files) > MAX_BUNDLE_FILES or not sum(size for _, size in code.files) == len(body) <= MAX_BUNDLE_BYTES:
         raise PeerError("its files are past the limit, or not of the listed sizes")
-    files = {}
-    for name, size in code.files:
+    for name in (*(name for name, _ in code.files), *(entry.name for entry in code.data)):
         if not is_safe_path(name):
             raise GradwireError(f"the server sent a file named {printable(name)[:200]!r}, which is not allowed")
+    files = {}
+    for name, size in code.files:
         files[name], body = bytes(body[:size]), body[size:]
     if code.job not in files or "/" in code.job:
         raise PeerError("its files lack the job")

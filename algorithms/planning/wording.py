@@ -15,6 +15,7 @@ LIMITS = {
     "noise": "a batch that is past its useful size",
     "steps": "a run that has too few steps to share out",
 }
+UNDIVIDED = "loops that each take all of their own steps"
 
 
 def describe(plan: Plan, reason: str) -> str:

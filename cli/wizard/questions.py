@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from rich.text import Text
 
 from gradwire.cli.wizard.starter import STARTER
 from gradwire.core.errors import GradwireError
+from gradwire.core.project.script_kind import advice_for, is_script, joins_a_run, scripts_in
 from gradwire.core.settings import values
 from gradwire.core.settings.address import DEFAULT_PORT
 from gradwire.core.settings.declared import DECLARED
@@ -37,14 +40,17 @@ class Interview:
         answer: Answer = click.prompt(question, default, value_proc=checked)
         return answer
 
-    def choose(self, question: str, options: Mapping[str, str]) -> str:
-        """By name or by number. The first is the default."""
+    def choose(self, question: str, options: Mapping[str, str], default: str | None = None) -> str:
+        """By name or by number. The default is the first, unless one is given."""
         by_number = {str(number): name for number, name in enumerate(options, 1)}
         read = values.choice(*options)
         self._console.print()
         for number, name in by_number.items():
             self._console.print(Text.assemble(f"  {number}. ", (f"{name:<12}", "cyan"), options[name]))
-        return self.ask(question, by_number["1"], lambda word: str(read(by_number.get(word, word))))
+        return self.ask(question, default or by_number["1"], lambda word: str(read(by_number.get(word, word))))
+
+    def tell(self, text: str) -> None:
+        self._console.print(printable(text, keep_lines=True))
 
     def setting(self, question: str, name: str, default: object = None) -> dict[str, Any]:
         declared = DECLARED[name]
@@ -66,32 +72,50 @@ class Interview:
         return self.ask(question, default, write)
 
 
-def ask_for_run(interview: Interview) -> tuple[str, str, dict[str, Any]]:
-    """The command, the job and the settings."""
-    job = _ask_job(interview)
+def ask_for_run(interview: Interview) -> tuple[str, list[str], dict[str, Any]]:
+    """The command, the job or the script with its arguments, and the settings."""
+    what, is_launched = _ask_what(interview)
     places = {"this": "this machine alone", "several": "a server here, which workers on other machines join"}
-    if interview.choose("Machines", places) == "this":
-        command, chosen = "run", interview.setting("Workers", "workers")
+    is_here = interview.choose("Machines", places) == "this"
+    command = "launch" if is_launched else "run" if is_here else "serve"
+    if command == "serve":
+        chosen = interview.setting("Workers to wait for", "min_workers", 2)
     else:
-        command, chosen = "serve", interview.setting("Workers to wait for", "min_workers", 2)
+        chosen = interview.setting(
+            "Workers" if is_here else "Workers on this machine", "workers", None if is_here else 1
+        )
+    if not is_here:
         chosen |= interview.setting("Listen on", "bind", f"0.0.0.0:{DEFAULT_PORT}")
     chosen |= _ask_compression(interview) | _ask_view(interview)
-    chosen |= interview.ask("Run length, as a time (90s, 5m, 2h) or a number of epochs", "1m", _length)
+    if not is_launched:  # a script has a length of its own
+        chosen |= interview.ask("Run length, as a time (90s, 5m, 2h) or a number of epochs", "1m", _length)
     levels = {"normal": "progress and events", "quiet": "warnings and the final figures", "verbose": "every round"}
-    return command, job, chosen | {"log": interview.choose("Logging", levels)}
+    return command, what, chosen | {"log": interview.choose("Logging", levels)}
 
 
-def _ask_job(interview: Interview) -> str:
+def _ask_what(interview: Interview) -> tuple[list[str], bool]:
+    """And whether it is a script."""
+    nearby = [str(path) for path in scripts_in(Path())]
     kinds = {
+        "script": f"your own training script{f', such as {nearby[0]}' if nearby else ''}",
         "text": "a small language model; needs no download",
         "fashion": "a convnet; needs Fashion-MNIST on this machine",
         "file": "a job file of yours",
-        "new": "write a starter file, and run that",
+        "new": "write a starter job file, and run that",
     }
-    while (kind := interview.choose("Job", kinds)) == "new":
-        if path := interview.save("Write the starter to", "my_job.py", STARTER):
-            return str(path)
-    return interview.ask("Job file", "my_job.py", _job_file) if kind == "file" else kind
+    while (kind := interview.choose("Job or script", kinds, "script" if nearby else "text")) == "new":
+        if starter := interview.save("Write the starter to", "my_job.py", STARTER):
+            return [str(starter)], False
+    if kind not in ("script", "file"):
+        return [kind], False
+    question, default = ("Script", (*nearby, "train.py")[0]) if kind == "script" else ("Job file", "my_job.py")
+    path = interview.ask(question, default, _python_file)
+    if not is_script(path):
+        return [str(path)], False
+    while not joins_a_run(path):
+        interview.tell(f"{path} does not join a run yet. {advice_for(path)}")
+        path = interview.ask("Once you have saved it, the script", str(path), _python_file)
+    return [str(path), *interview.ask("Its arguments", "none", _arguments)], True
 
 
 def _ask_compression(interview: Interview) -> dict[str, Any]:
@@ -123,12 +147,15 @@ def _length(answer: str) -> dict[str, Any]:
     return {"epochs": DECLARED["epochs"].read(answer.partition("epoch")[0])}
 
 
-def _job_file(answer: str) -> str:
-    from gradwire.core.job.source import open_job
+def _python_file(answer: str) -> Path:
+    """It is only read: to load a script is to train it."""
+    path = Path(answer.strip("'\"")).expanduser()  # as a file dragged into a terminal arrives
+    is_script(path)
+    return path
 
-    path = answer.strip("'\"")  # as a file dragged into a terminal arrives
-    open_job(path)
-    return str(Path(path).expanduser())
+
+def _arguments(answer: str) -> list[str]:
+    return [] if answer == "none" else shlex.split(answer.replace("\\", "\\\\") if os.name == "nt" else answer)
 
 
 def _codec(answer: str) -> str:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job.source import JobSource
 from gradwire.core.project.credentials import has_secret_name, holds_secret
-from gradwire.core.project.folder import Choice, Tree, relative
+from gradwire.core.project.data_files import DataFile, data_files, data_places
+from gradwire.core.project.folder import Choice, Tree, relative, with_home
 from gradwire.core.project.modules import find_imports
 from gradwire.core.project.reach import worker_code
+from gradwire.core.project.reads import Reads
 from gradwire.core.project.sought import find_sought
 from gradwire.core.project.withheld import Withheld, spellings
-from gradwire.core.text import format_bytes
+from gradwire.core.text import command_line, format_bytes
 
 MAX_BUNDLE_BYTES = 32 * 10**6
 MAX_BUNDLE_FILES = 2000
@@ -24,6 +27,7 @@ _BAD_PART = re.compile(
     r'^\.|[\\:*?"<>|\x00-\x1f\ud800-\udfff]|[. ]$|^$|^__pycache__$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE
 )
 _UNASKED = "--ship sends it"
+_SECRET_OPTION = re.compile(r"--?((hf|hub|api|auth|access|wandb)[_-])?(token|key|secret|password)(=|$)", re.IGNORECASE)
 
 
 @dataclass
@@ -38,11 +42,19 @@ class Bundle:
     originals: dict[str, str] = field(default_factory=dict)
     if_agreed: Bundle | None = None  # with the files that go only once the owner has seen their names
     for_owner: Bundle | None = None
+    arguments: list[str] | None = None  # of a script, with the paths that it has on another machine
+    data: list[DataFile] = field(default_factory=list)
 
     def describe(self) -> str:
         sent = f"{_listing(list(self.files))} ({format_bytes(sum(map(len, self.files.values())))})"
+        sent += f", the arguments {command_line(self.arguments)}" if self.arguments else ""
+        sent += f", and {self.describe_data()}" if self.data else ""
         kept = _listing([f"{name} ({why})" for name, why in self.kept.items()])
         return self.obstacle or (f"{sent}; not {kept}" if kept else sent)
+
+    def describe_data(self) -> str:
+        size = sum({file.digest: file.size for file in self.data}.values())
+        return f"the data {_listing([file.name for file in self.data], most=5)} ({format_bytes(size)})"
 
 
 def is_safe_path(name: str) -> bool:
@@ -52,7 +64,8 @@ def is_safe_path(name: str) -> bool:
 
 def make_bundle(source: JobSource, ship: Sequence[str], no_ship: Sequence[str]) -> Bundle:
     """What goes to others unasked. After the job has built its model, so that the files which it opened are known."""
-    packer = _Packer(source, ship, no_ship)
+    assert source.path
+    packer = _Packer(source.path, source.reads, ship, no_ship)
     bundle = packer.pack(packer.needed, with_sought=False)
     bundle.if_agreed = packer.pack(packer.needed, with_sought=True)
     bundle.for_owner = own = packer.pack(packer.modules, with_sought=True, is_for_owner=True)
@@ -61,25 +74,72 @@ def make_bundle(source: JobSource, ship: Sequence[str], no_ship: Sequence[str]) 
     return bundle
 
 
+def make_script_bundle(
+    script: Sequence[str], ship: Sequence[str], no_ship: Sequence[str], data: Sequence[str]
+) -> Bundle:
+    """By reading the script and its arguments. Nothing of it runs."""
+    path, arguments = Path(script[0]).resolve(), list(script[1:])
+    places = data_places(data, path.parent)
+    packer = _Packer(path, Reads(), ship, no_ship, [word.partition("=")[2] or word for word in arguments], places)
+    files = data_files(places, lambda name, file: is_safe_path(name) and not packer.bars(name, file))
+    if data and not files:
+        raise UsageError("--data names no file that may be sent: dot-files, secrets and --no-ship are left out")
+    moved = [_as_on_another_machine(word, path.parent, places) for word in arguments]
+    is_secret = any(map(_SECRET_OPTION.match, moved)) or holds_secret(
+        "arguments", "\n".join(moved).encode(errors="replace")
+    )
+    bundle, agreed = (packer.pack(packer.needed, with_sought) for with_sought in (False, True))
+    for each in (bundle, agreed):
+        each.arguments, each.data = moved, files
+        each.obstacle = (
+            each.obstacle or "the script's arguments seem to hold a secret; pass that in its environment" * is_secret
+        )
+    bundle.if_agreed = bundle.for_owner = agreed
+    return bundle
+
+
+def _as_on_another_machine(word: str, folder: Path, places: dict[str, Path]) -> str:
+    """There the script runs in its own folder."""
+    option, value = word.split("=", 1) if "=" in word else ("", word)
+    path = Path(os.path.normpath(Path.cwd() / with_home(value)))
+    if not value or not os.path.exists(path):  # noqa: PTH110 - Path's raises for a text that is too long
+        return word
+    for name, place in (*places.items(), (".", folder)):
+        if path.is_relative_to(place):
+            return f"{option}{'=' * bool(option)}{PurePosixPath(name, relative(path, place))}"
+    return word
+
+
 class _Packer:
-    def __init__(self, source: JobSource, ship: Sequence[str], no_ship: Sequence[str]) -> None:
-        assert source.path
-        job, self._folder = source.path, source.path.parent
-        imports = find_imports(job, source.reads.modules_in(self._folder))
+    def __init__(
+        self,
+        job: Path,
+        reads: Reads,
+        ship: Sequence[str],
+        no_ship: Sequence[str],
+        arguments: Sequence[str] | None = None,
+        data: Mapping[str, Path] | None = None,
+    ) -> None:
+        """With `arguments` it is a script. Its `data` travels by itself."""
+        self._folder, self._data = job.parent, data or {}
+        imports = find_imports(job, reads.modules_in(self._folder))
         self._job, self._packages = job.name, imports.packages
         local = imports.local.values()
         self.modules = {self._name(path): path for path in (job, *local) if path.is_relative_to(self._folder)}
         for name, path in imports.local.items():  # wherever it lies here, it is found beside the job there
             self.modules[name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")] = path
-        code = worker_code(job, imports.local, source.reads.modules)
+        code = worker_code(job, imports.local, reads.modules, is_script=arguments is not None)
+        code[job].texts.update(arguments or ())
         self.needed = {name: path for name, path in self.modules.items() if path in code}
         self._choice = Choice(self._folder, ship, no_ship, self.modules)
-        sought = find_sought(self._folder, code, source.reads.files)
+        sought = find_sought(self._folder, code, reads.files)
         self._searches = {self._name(pattern) for pattern in sought.searches}
-        self._sought = {self._name(path): path for path in sorted(sought.files - {job, *local})}
+        self._sought = {
+            self._name(path): path for path in sorted(sought.files - {job, *local}) if not self._is_data(path)
+        }
         self.paths = self._sought | self._choice.shipped | self.modules
         self._tree = Tree.of(self._folder)
-        self._known = {*map(self._name, self._tree.files), *self.paths}
+        self._known = {*(self._name(path) for path in self._tree.files if not self._is_data(path)), *self.paths}
         self._content = functools.cache(self._read)  # once, so that what is sent is what was judged
         self._holds_secret = functools.cache(lambda name: holds_secret(name, self._content(name)))
 
@@ -104,6 +164,12 @@ class _Packer:
             bundle.obstacle = f"{self._job} itself is not sent ({bundle.kept[self._job]})"
         bundle.withheld = self._all_but(bundle).encode()
         return bundle
+
+    def bars(self, name: str, path: Path) -> bool:
+        return self._choice.bars(name, path)
+
+    def _is_data(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._data.values()))
 
     def _add(self, bundle: Bundle, name: str, objection: str) -> None:
         if objection:
@@ -130,7 +196,7 @@ class _Packer:
         withheld, here = Withheld(), Path.cwd()
         unsent = sorted(self._known - bundle.files.keys())
         withheld.add_files(unsent)
-        for folder in (*self._tree.unread, *self._tree.apart):
+        for folder in (each for each in (*self._tree.unread, *self._tree.apart) if not self._is_data(each)):
             withheld.add_folder(self._name(folder))
         for path in self._sought.values():  # also if sent: the code may ask for it where it lies on this machine
             withheld.add_names(spellings(path, here))

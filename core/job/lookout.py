@@ -40,17 +40,17 @@ def ending_if_not_sent() -> Iterator[None]:
 
 
 class Lookout:
-    def __init__(self, folder: Path, withheld: Withheld) -> None:
-        self._folder, self._withheld = folder, withheld
+    def __init__(self, folder: Path, withheld: Withheld, is_script: bool) -> None:
+        self._folder, self._withheld, self._is_script = folder, withheld, is_script
         self._missed: NotSent | None = None
 
     @classmethod
-    def start(cls, folder: Path) -> Lookout | None:
+    def start(cls, folder: Path, is_script: bool = False) -> Lookout | None:
         """None unless the folder's files were sent from elsewhere."""
         if not (folder / FILE_NAME).is_file():
             return None
         _listen()
-        _LOOKOUTS[folder] = cls(folder, Withheld.decode((folder / FILE_NAME).read_bytes()))
+        _LOOKOUTS[folder] = cls(folder, Withheld.decode((folder / FILE_NAME).read_bytes()), is_script)
         return _LOOKOUTS[folder]
 
     @staticmethod
@@ -125,10 +125,16 @@ class Lookout:
             if is_sendable
             else "For --ship to send it, it must lie in the job's folder and be no dot-file"
         )
+        whose = "script" if self._is_script else "job's code"
+        for_data = (
+            "if it is data, they name it with --data"
+            if self._is_script
+            else "if only the data needs it, they move that code into train()"
+        )
         self._missed = self._missed or NotSent(
             printable(
-                f"the job's code looks for {name}, which the run's owner has and did not send, so this worker could "
-                f"train another model. {remedy}; if only the data needs it, they move that code into train()"
+                f"the {whose} looks for {name}, which the run's owner has and did not send, so this worker could "
+                f"train another model. {remedy}; {for_data}"
             )
         )
         raise self._missed

@@ -6,7 +6,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -37,6 +37,7 @@ class JobSource:
     modules: dict[str, str] = field(default_factory=dict)  # the user's own: a digest of each, as it was loaded
     reads: Reads = field(default_factory=Reads)
     lookout: Lookout | None = None  # if the files were sent from elsewhere
+    script: tuple[str, ...] = ()  # with no job: the path and arguments of the one that is launched
 
     @property
     def has_job(self) -> bool:
@@ -85,6 +86,13 @@ class JobSource:
         for name in self.modules:
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
+
+
+def script_source(words: Sequence[str]) -> JobSource:
+    path = Path(words[0]).expanduser()
+    if not path.is_file():
+        raise UsageError(f"no script {words[0]!r}")
+    return JobSource(path.stem, None, script=(str(path), *words[1:]))
 
 
 def module_digests(job: Path, reads: Reads) -> dict[str, str]:

@@ -31,9 +31,11 @@ class Reached:
     words: set[str] = field(default_factory=set)  # the names and attributes that it uses
 
 
-def worker_code(job: Path, local: Mapping[str, Path], loaded: Iterable[str]) -> dict[Path, Reached]:
+def worker_code(
+    job: Path, local: Mapping[str, Path], loaded: Iterable[str], is_script: bool = False
+) -> dict[Path, Reached]:
     """`local` has all of the user's own modules, and `loaded` those that were seen to load with the model."""
-    reader = _Reader({**local, _JOB: job})
+    reader = _Reader({**local, _JOB: job}, is_script)
     for name in (_JOB, *loaded):
         reader.enter(name)
     reader.use(_JOB, "job")
@@ -41,8 +43,8 @@ def worker_code(job: Path, local: Mapping[str, Path], loaded: Iterable[str]) -> 
 
 
 class _Reader:
-    def __init__(self, paths: Mapping[str, Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Mapping[str, Path], is_script: bool) -> None:
+        self._paths, self._is_script = paths, is_script
         self._reached: dict[str, Reached] = {}
         self._waiting: list[tuple[str, ast.AST, frozenset[str]]] = []  # a module, code, and the variables around it
         self._used: set[tuple[str, str]] = set()  # a scope and a name
@@ -99,11 +101,11 @@ class _Reader:
                 reached.texts.add(text)
             case ast.Expr(value=ast.Constant()):  # a docstring
                 return []
-            case ast.If() if ast.unparse(node.test) in _NEVER_IN_A_WORKER:
+            case ast.If() if ast.unparse(node.test) in _NEVER_IN_A_WORKER and not (self._is_script and module == _JOB):
                 return node.orelse
             case ast.Call():
                 callee = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
-                skipped = _FOR_THE_SERVER if callee in _MAKERS_OF_JOBS else ()
+                skipped = _FOR_THE_SERVER if callee in _MAKERS_OF_JOBS and not self._is_script else ()
                 return [node.func, *node.args, *(keyword for keyword in node.keywords if keyword.arg not in skipped)]
         return ast.iter_child_nodes(node)
 

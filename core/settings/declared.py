@@ -132,9 +132,12 @@ class Settings:
     ship: list[str] | None = _setting(None, values.patterns, SERVER, "PATTERN",
         "send these files of the job's folder, besides its code, to workers that have no copy; repeat for more")
     no_ship: list[str] | None = _setting(None, values.patterns, SERVER, "PATTERN", "never send these files")
+    data: list[str] | None = _setting(None, values.patterns, RUN, "PATH",
+        "a file or folder that friends' machines fetch once, for the script to read; repeat for more")
     timeout: float = _setting(30.0, values.timeout, ALL, "TIME",
         "silence after which a peer counts as gone, and the least time a lease may take")
-    restarts: int = _setting(0, _count_or_zero, ALL, "N", "times to restart a process that crashes", remembered=False)
+    restarts: int = _setting(0, _count_or_zero, ALL, "N",
+        "times to restart a process that crashes; by default, `launch` restarts one that was killed", remembered=False)
 
     name: str | None = _setting(None, values.text, WORK, "NAME", "this worker's name (default: the host's)")
     device: str = _setting("auto", values.text, ALL, "DEVICE",

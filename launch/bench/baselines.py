@@ -99,7 +99,7 @@ def train_plainly(job: Job, steps: int, ranks: int, is_low_rank: bool, seed: int
         stepper.step(gradients, scaler.adaptation(scale, factor))
     seconds = clock.now() - began
     saved = sum(matrices[index].numel() - _low_rank_size(matrices[index]) for index in low_rank)
-    return Trained(_held_out_loss(job, weights, seed), seconds, 4 * (layout.size - saved))
+    return Trained(held_out_loss(job, weights, seed), seconds, 4 * (layout.size - saved))
 
 
 def all_reduce_step_seconds(step_seconds: float, size: int, ranks: int, link: str, is_low_rank: bool) -> float:
@@ -130,7 +130,7 @@ def _low_rank_size(matrix: Tensor) -> int:
     return POWER_SGD_RANK * sum(matrix.shape)
 
 
-def _held_out_loss(job: Job, weights: Weights, seed: int) -> float:
+def held_out_loss(job: Job, weights: Weights, seed: int) -> float:
     layout = weights.layout
     validator = Validator(job, Data(job, "val", seed), ModelCopy(job, seed, layout, weights.device), None)
     scored = validator.run(ModelValues(weights.read(), layout.tensors(layout.buffers), {}, {}), 0, 0, threading.Event())

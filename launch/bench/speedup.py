@@ -26,7 +26,7 @@ from gradwire.core.job.source import open_job
 from gradwire.core.processes import NO_RESTARTS
 from gradwire.core.settings.declared import read_settings
 from gradwire.core.tensors.devices import pick_device, usable_cores
-from gradwire.launch.bench import baselines
+from gradwire.launch.bench import baselines, loops
 from gradwire.launch.bench.workloads import Workload
 from gradwire.launch.processes.threads import cpu_threads
 from gradwire.launch.serving import serve
@@ -73,14 +73,15 @@ class Grid:
         for seed, workload in itertools.product(range(self.seeds), self.workloads):
             name, steps = workload.name, workload.steps
             yield from (Trial(name, "one machine", seed, max(1, steps // share)) for share in _SHARES)
-            for entrant, workers in itertools.product(self.entrants, self.workers):
+            entrants = [each for each in self.entrants if each == "gradwire" or not workload.loop]
+            for entrant, workers in itertools.product(entrants, self.workers):
                 if entrant in ("DDP", "PowerSGD"):
                     yield Trial(name, entrant, seed, steps, workers)
                 else:
                     yield from (
                         Trial(name, entrant, seed, steps, workers, link, self.step_seconds) for link in self.links
                     )
-            if "gradwire, real" in self.entrants:
+            if "gradwire, real" in entrants:
                 yield Trial(name, "one machine, real", seed, _TIMED_STEPS, step_seconds=self.step_seconds)
 
 
@@ -108,6 +109,8 @@ def _run(workload: Workload, trial: Trial, device: str) -> Outcome:
     given |= {"val_every": _NEVER_SECONDS, "local_data": True}  # DDP's ranks read their own data too
     try:
         with cpu_threads(1):
+            if workload.loop:
+                return _run_script(workload, trial, device)
             if trial.entrant == "gradwire":
                 link = FAST_LINK if trial.link == FAST else trial.link
                 return _outcome(trial, simulate(source, [trial.step_seconds] * trial.workers, link, **given))
@@ -126,6 +129,15 @@ def _run(workload: Workload, trial: Trial, device: str) -> Outcome:
     except (GradwireError, FloatingPointError) as error:
         return Outcome(trial, None, plan=str(error).splitlines()[0])
     return Outcome(trial, *dataclasses.astuple(trained))
+
+
+def _run_script(workload: Workload, trial: Trial, device: str) -> Outcome:
+    given = (workload.loop, open_job(workload.path).build(workload.args), trial.steps, trial.seed, pick_device(device))
+    if trial.entrant == "one machine":
+        return Outcome(trial, loops.train_alone(*given))
+    link = FAST_LINK if trial.link == FAST else trial.link
+    loss, summary = loops.train_copies(*given, [trial.step_seconds] * trial.workers, link)
+    return _outcome(trial, summary | {"validation": {"loss": loss}})
 
 
 def _outcome(trial: Trial, summary: dict[str, Any]) -> Outcome:

@@ -17,6 +17,7 @@ class Workload:
     path: str
     steps: int  # of one machine
     args: dict[str, str] = field(default_factory=dict)
+    loop: str = ""  # if the job is trained as a script: a function of jobs/bench/scripts.py
 
     def sleeping(self, seconds: float) -> Workload:
         args = {"path": self.path, "seconds": str(seconds), "args": json.dumps(self.args)}
@@ -36,6 +37,9 @@ WORKLOADS = {
         Workload("convnet", _path("convnet"), 2000),
         Workload("recall", _path("gpt"), 4000, {"batches": "4000"}),
         Workload("lora", _path("lora"), 800),
+        Workload("gpt-loop", _path("gpt"), 2000, _CODE | {"batches": "2000"}, "loop"),
+        Workload("convnet-loop", _path("convnet"), 2000, loop="loop"),
+        Workload("lora-trainer", _path("lora"), 800, loop="trainer"),
         Workload("gpt-14m", _path("gpt"), 6000, _CODE | _LARGE),
     )
 }

@@ -18,13 +18,14 @@ from gradwire.algorithms.planning.planner import is_left_to_gradwire, is_scaled
 from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import UsageError
 from gradwire.core.job.source import BUILT_IN, find_job, open_job
+from gradwire.core.project.script_kind import is_script
 from gradwire.core.records import Estimate
 from gradwire.core.settings.declared import Settings
 from gradwire.core.settings.values import link_figures
 from gradwire.core.tensors.checksum import Checksum
 from gradwire.core.tensors.devices import usable_cores
 from gradwire.launch.estimate.job_timing import time_job
-from gradwire.launch.estimate.script_timing import is_script, time_script
+from gradwire.launch.estimate.script_timing import time_script
 from gradwire.launch.estimate.timing import Timed
 from gradwire.launch.processes.threads import cpu_threads
 from gradwire.server.run.choices import check_settings

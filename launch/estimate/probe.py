@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.optimizers.rates import is_adaptive
 from gradwire.launch.estimate.timing import StepTimer, Timed
+from gradwire.launch.scripts import keep_saved_files, run_as_main
 from gradwire.worker.script.watching.loop_length import Length, loop_length
 
 
@@ -29,17 +29,14 @@ class _Probe:
         self._backward_passes = self._steps = 0
 
     def watch(self) -> None:
-        backward, save = torch.autograd.backward, torch.save
+        backward = torch.autograd.backward
 
         def counted(*arguments: Any, **keywords: Any) -> None:
             self._backward_passes += 1
             backward(*arguments, **keywords)
 
-        def save_unless_there(content: Any, f: Any, *arguments: Any, **keywords: Any) -> None:
-            if not (isinstance(f, str | os.PathLike) and Path(f).exists()):  # it may hold a trained model
-                save(content, f, *arguments, **keywords)
-
-        torch.autograd.backward, torch.save = counted, save_unless_there  # type: ignore[assignment]
+        torch.autograd.backward = counted
+        keep_saved_files()
         register_optimizer_step_post_hook(self._after_step)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
@@ -76,14 +73,9 @@ class _Probe:
 
 
 def main() -> None:
-    probe, sys.argv = _Probe(Path(sys.argv[1])), sys.argv[2:]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    probe = _Probe(Path(sys.argv[1]))
     probe.watch()
-    try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    except SystemExit as ending:
-        if ending.code:
-            raise
+    run_as_main(sys.argv[2:])
     probe.finish()
 
 

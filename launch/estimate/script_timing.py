@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import subprocess
 import sys
@@ -18,21 +17,6 @@ from gradwire.launch.estimate.timing import Timed
 from gradwire.launch.scripts import hardware_variables
 
 _LAST_LINES = 12
-
-
-def is_script(path: Path) -> bool:
-    """A job file names `job` at its top. It is only read, since importing a script would train it."""
-    try:
-        statements = ast.parse(path.read_bytes(), str(path)).body
-    except (OSError, SyntaxError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    for statement in statements:
-        is_scope = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-        for node in [statement] if is_scope else ast.walk(statement):
-            stored = node.id if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) else None
-            if (stored or getattr(node, "asname", None) or getattr(node, "name", None)) == "job":
-                return False
-    return True
 
 
 def time_script(command: Sequence[str], settings: Settings) -> Timed:

@@ -22,8 +22,12 @@ _VIRTUAL_INTERFACES = ("docker", "br-", "veth", "virbr", "vmnet", "vEthernet")
 
 
 def ways_to_join(source: JobSource, address: Address, token: str | None, bundle: Bundle | None) -> str:
+    if not source.has_job and bundle and not bundle.obstacle:
+        line = join_command("", address, token)
+        return f"A friend joins with this, in any folder:\n  {line}\nWhoever does so is sent {bundle.describe()}."
     if not source.has_job:
-        return f"Join from a script with:\n  {join_call(address, token)}"
+        unsent = f"\nFriends need their own copy: {bundle.obstacle}." if bundle else ""
+        return f"Join from a script with:\n  {join_call(address, token)}{unsent}"
     own_copy = f"Join with:\n  {join_command(source.argument, address, token)}"
     if bundle is None or bundle.obstacle:
         return f"{own_copy}\nWorkers need their own copy: {bundle.obstacle}." if bundle else own_copy

@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import click
 
 from gradwire.core.job.bundle import Bundle
-from gradwire.core.text import format_bytes, printable
+from gradwire.core.text import command_line, format_bytes, printable
 
 
 def agreed(bundle: Bundle) -> Bundle:
@@ -19,8 +19,10 @@ def agreed(bundle: Bundle) -> Bundle:
     if bundle.obstacle or not _has_terminal():
         return bundle
     _show("A worker that has a token and no copy of the job would be sent:", bundle.files)
+    for line in script_lines(bundle.arguments, bundle.describe_data() if bundle.data else ""):
+        print(line)
     if not _confirm("Send these?"):
-        return dataclasses.replace(bundle, files={}, obstacle="the run's owner chose to send no files")
+        return dataclasses.replace(bundle, files={}, data=[], obstacle="the run's owner chose to send no files")
     fuller = bundle.if_agreed or bundle
     further = {name: content for name, content in fuller.files.items() if name not in bundle.files}
     if further:
@@ -28,6 +30,11 @@ def agreed(bundle: Bundle) -> Bundle:
         if _confirm("Send these too?"):
             return dataclasses.replace(fuller, for_owner=bundle.for_owner)
     return bundle
+
+
+def script_lines(arguments: Sequence[str] | None, data: str) -> list[str]:
+    lines = [f"the arguments {command_line(list(arguments))}" if arguments else "", data]
+    return [f"  {printable(line)}" for line in lines if line]
 
 
 def _has_terminal() -> bool:

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import importlib.util
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -22,15 +21,19 @@ from gradwire.core.job.lookout import Lookout
 from gradwire.core.job.source import JobSource, open_job
 from gradwire.core.project.withheld import FILE_NAME
 from gradwire.core.settings.address import Address
-from gradwire.core.settings.declared import Settings
+from gradwire.core.settings.config import TOKEN_VARIABLE
+from gradwire.core.settings.declared import Settings, as_flags
 from gradwire.core.text import command_line, format_bytes, printable
+from gradwire.launch.friends.consent import script_lines
+from gradwire.launch.friends.fetched_data import fetch_data
+from gradwire.launch.friends.fetched_script import run_fetched_script
+from gradwire.launch.friends.packages import check_packages, named_packages
 from gradwire.monitor.terminal import Terminal
 from gradwire.protocol.messages import Code
 from gradwire.protocol.tokens import Token
 from gradwire.protocol.user_secret import own_keys
 from gradwire.worker.fetcher import Fetcher
 
-_DISTRIBUTION = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _NO_CONSENT = (
     "with no job, `work` fetches the server's code and runs it with your rights, and nobody is at a terminal to "
     "agree: add --trust-code if you trust the run's owner"
@@ -42,13 +45,21 @@ def work_on_fetched_job(chosen: Mapping[str, Any], work: Callable[[JobSource, Ma
     settings = Settings(**chosen)
     if not settings.trust_code and not (sys.stdin and sys.stdin.isatty()):
         raise UsageError(_NO_CONSENT)
+    flags = as_flags(
+        {name: value for name, value in chosen.items() if name != "token" or value != os.environ.get(TOKEN_VARIABLE)}
+    )
     chosen = {**chosen, "token": _token_that_proves_the_server(settings).text()}  # it may have been a relative path
     earlier: tuple[Path, JobDiffersError] | None = None
     while True:
         with Terminal(settings.log):
             code, files = Fetcher(Settings(**chosen)).fetch()
         stored = files | ({FILE_NAME: code.withheld} if code.withheld else {})
-        folder = _folder_for(stored)
+        folder = _folder_for(stored | {entry.name: entry.digest.encode() for entry in code.data})
+        if code.arguments is not None:
+            _store(folder, stored)
+            if _work_on_script(code, files, folder, Settings(**chosen), flags) and settings.stay:
+                continue
+            return
         if earlier and earlier[0] == folder:
             raise earlier[1]
         if not settings.token and _are_unchanged(code, files):  # the owner's own worker, which may read all they have
@@ -57,7 +68,7 @@ def work_on_fetched_job(chosen: Mapping[str, Any], work: Callable[[JobSource, Ma
             _store(folder, stored)
             job, place, roots = folder / code.job, folder, []
         if not settings.trust_code:
-            _ask(settings.server, job.parent, files)
+            _ask(settings.server, job.parent, files, [])
         try:
             with _inside(place, job.parent, roots), _naming_missing_packages(code), contextlib.ExitStack() as stack:
                 source = open_job(job)
@@ -65,6 +76,22 @@ def work_on_fetched_job(chosen: Mapping[str, Any], work: Callable[[JobSource, Ma
                 return work(source, chosen)
         except JobDiffersError as error:
             earlier = (folder, error)
+
+
+def _work_on_script(code: Code, files: Mapping[str, bytes], folder: Path, settings: Settings, flags: list[str]) -> bool:
+    """Whether it came to its end."""
+    check_packages(code, flags)
+    size = sum({entry.digest: entry.size for entry in code.data}.values())
+    data = f"{len(code.data)} file(s) of data ({format_bytes(size)}), fetched once you agree" if code.data else ""
+    if not settings.trust_code:
+        _ask(settings.server, folder, files, script_lines(code.arguments, data))
+    fetch_data(code.data, _cache() / "data", folder, settings)
+    print(f"Running {printable(code.job)} in {folder}", flush=True)
+    return run_fetched_script(code, folder, settings)
+
+
+def _cache() -> Path:
+    return platformdirs.user_cache_path("gradwire", appauthor=False).resolve()
 
 
 def _token_that_proves_the_server(settings: Settings) -> Token:
@@ -93,7 +120,7 @@ def _import_roots(code: Code) -> list[str]:
 
 def _folder_for(files: Mapping[str, bytes]) -> Path:
     digest = hashlib.sha256(msgspec.msgpack.encode(sorted(files.items()))).hexdigest()
-    return platformdirs.user_cache_path("gradwire", appauthor=False).resolve() / "jobs" / digest[:32]
+    return _cache() / "jobs" / digest[:32]
 
 
 def _store(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -111,11 +138,11 @@ def _store(folder: Path, files: Mapping[str, bytes]) -> None:
         raise GradwireError(f"cannot store the job's files in {folder}: {error}") from None
 
 
-def _ask(server: str, folder: Path, files: Mapping[str, bytes]) -> None:
+def _ask(server: str, folder: Path, files: Mapping[str, bytes], further: list[str]) -> None:
     print(f"The server at {server} sends these files. They run with your rights, and can do all that you can:")
     for name, content in files.items():
         print(f"  {printable(name)} ({format_bytes(len(content))})")
-    print(f"You can read them in {folder}")
+    print(*further, f"You can read them in {folder}", sep="\n")
     with contextlib.suppress(click.Abort):
         if click.confirm("Run them?", default=False):
             return
@@ -139,13 +166,7 @@ def _inside(place: Path, folder: Path, roots: list[str]) -> Iterator[None]:
 @contextlib.contextmanager
 def _naming_missing_packages(code: Code) -> Iterator[None]:
     """Only once an import fails, since some are for the data, which stays with the server."""
-    missing = sorted(
-        {
-            package
-            for module, package in code.packages.items()
-            if module.isidentifier() and _DISTRIBUTION.fullmatch(package) and not importlib.util.find_spec(module)
-        }
-    )
+    missing = sorted({name for module, name in named_packages(code).items() if not importlib.util.find_spec(module)})
     install = command_line([sys.executable, "-m", "pip", "install", *missing])
     under_uvx = " ".join(f"--with {package}" for package in missing)
     advice = f"This machine lacks {', '.join(missing)}. Install with:\n  {install}\nor give uvx: {under_uvx}"

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import IO, Any
 
 from gradwire.core.settings.config import TOKEN_VARIABLE
@@ -24,11 +25,14 @@ OnLine = Callable[[int, str], None]  # a log level and a line of output
 
 
 class Child:
-    def __init__(self, words: list[str], variables: Mapping[str, str], capture: bool, stdin: int) -> None:
+    def __init__(
+        self, words: list[str], variables: Mapping[str, str], capture: bool, stdin: int, folder: Path | None = None
+    ) -> None:
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         output = subprocess.PIPE if capture else None
         self._process = subprocess.Popen(
             words,
+            cwd=folder,
             stdin=stdin,
             stdout=output,
             stderr=output,

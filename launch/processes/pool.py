@@ -37,9 +37,10 @@ class Pool:
         workers: Iterable[Mapping[str, Any]],
         restarts: int,
         on_lost: Callable[[str, Exit], None],
+        only_if_killed: bool = False,
     ) -> None:
         self._start, self._restarts, self._on_lost = start, restarts, on_lost
-        self._lock = threading.Lock()
+        self._only_if_killed, self._lock = only_if_killed, threading.Lock()
         self._is_closing = False
         self._started: dict[str, StartedWorker] = {}
         self._threads = [threading.Thread(target=self._keep, args=(chosen,), daemon=True) for chosen in workers]
@@ -68,7 +69,11 @@ class Pool:
         name = chosen["name"]
         try:
             ended = with_restarts(
-                name, lambda _: self._run(chosen), self._restarts, lambda: self._is_closing or not self._restarts
+                name,
+                lambda _: self._run(chosen),
+                self._restarts,
+                lambda: self._is_closing or not self._restarts,
+                self._only_if_killed,
             )
         except Exception as error:  # or the server would wait for this worker for ever
             ended = Exit(None, f"could not be started: {error}")

@@ -5,11 +5,12 @@ Read `hear`, `answered` and `advance` first. The parts that `__init__` makes cal
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from gradwire.algorithms.measurements import ModelFacts
+from gradwire.algorithms.measurements import Measurements, ModelFacts
 from gradwire.algorithms.planning.planner import is_all_set
 from gradwire.core import events
 from gradwire.core.errors import GradwireError, PeerError, UsageError
@@ -124,6 +125,14 @@ class Coordinator:
     @property
     def next_deadline(self) -> float:
         return min(self._pushes.next_deadline, self._ticked_at + TICK_SECONDS)
+
+    @property
+    def _measured(self) -> Measurements:
+        """With the scripts' own length. Plans do not count on that, since a loop may break off."""
+        measured, share = self.replanner.measured, self._loops.progress and self.share_done
+        if not share or not self.ledger.done:
+            return measured
+        return dataclasses.replace(measured, run_steps=self.ledger.done / share / measured.effective_workers)
 
     @property
     def _flush_seconds(self) -> float:
@@ -370,7 +379,7 @@ class Coordinator:
         self._pushes.close_due_rounds(now)
 
     def _end(self) -> None:
-        self.replanner.scaling.tell(self.plan, self.replanner.measured, self._now)
+        self.replanner.scaling.tell(self.plan, self._measured, self._now)
         self._sites.tell_of_lost_steps()
         has_gaps = not self.lifecycle.goes_on and self._sites.tell_of_gaps({w.loop.index for w in self.workers.all})
         has_trained = self.ledger.done > 0 and (self._pushes.has_moved or self._identity.first_version > 0)
@@ -515,7 +524,7 @@ class Coordinator:
                 self._start_probe(worker)
         self._go_on(may_replan=self.plan.closing == "deadline")  # a long round must not delay a better plan
         if self.lifecycle.phase is Phase.TRAINING and not self.lifecycle.is_paused:
-            self.replanner.scaling.tell(self.plan, self.replanner.measured, now)
+            self.replanner.scaling.tell(self.plan, self._measured, now)
             self._spares.review(now)
 
     def _start_probe(self, worker: WorkerState) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -68,9 +67,6 @@ class ServedJob:
             copy = ModelCopy(self.definition, self._settings.seed, layout, self.device)
             self.validator = Validator(self.definition, self._val, copy, self._settings.val_batches)
 
-    def review_bundle(self, review: Callable[[Bundle], Bundle]) -> None:
-        self.bundle = review(self.bundle) if self.bundle else None
-
     def fingerprints(
         self, train: Fingerprint | None, val: Fingerprint | None
     ) -> tuple[Fingerprint, Fingerprint | None]:
@@ -104,6 +100,8 @@ class ServedJob:
                 )
         if (settings.best or settings.export_best) and not job.val:
             raise UsageError("--best and --export-best go by validation, and the job has no val=")
+        if settings.data:
+            raise UsageError("--data is for scripts: a job's server sends the batches themselves")
         if settings.export_best and not job.export:
             raise UsageError("--export-best: the job has no export=")
 

@@ -81,7 +81,7 @@ class Owner:
             f"{sent}{name} joins with:",
             address=str(self._link.address),
             token=token.text(),
-            has_job=self._setup.job is not None,
+            has_job=self._setup.job is not None or bool(sent),
         )
 
     def _revoke(self, name: str, runtime: Runtime | None) -> Reply:

@@ -18,6 +18,7 @@ from gradwire.protocol.endpoint import Closed, Opened, Received, ServerEnd
 from gradwire.server.control.state.workers import WorkerState
 from gradwire.server.job.shipping import code_message
 from gradwire.server.network.connections import Connection
+from gradwire.server.network.data_requests import DataRequests
 from gradwire.server.network.owner import Owner
 from gradwire.server.run.runtime import LaterView, Runtime
 from gradwire.server.run.setup import RunSetup
@@ -33,6 +34,7 @@ class Peers:
         record: Callable[[events.Event], None],
     ) -> None:
         self._setup, self._link, self._owner, self._bundle, self._record = setup, link, owner, bundle, record
+        self._data = DataRequests(bundle.data if bundle and not bundle.obstacle else (), link)
         self.open: set[int] = set()
         self.admitted: dict[int, Connection] = {}
         self._with_later_view: dict[int, messages.Join] = {}  # while it is on its way
@@ -45,6 +47,7 @@ class Peers:
             return
         self.open.discard(peer)
         self._answered.discard(peer)
+        self._data.forget(peer)
         self._with_later_view.pop(peer, None)
         if connection := self.admitted.pop(peer, None):
             self._record(connection.network_event(Figures()))
@@ -59,6 +62,19 @@ class Peers:
         else:
             self._answered.add(peer)
             self._link.send(peer, messages.Status(), [msgspec.msgpack.encode(snapshot)])
+
+    def send_files(self, peer: int, request: messages.WantCode | messages.WantData) -> None:
+        """Also before the run has a model."""
+        try:
+            if peer in self.admitted or (isinstance(request, messages.WantCode) and peer in self._answered):
+                raise PeerError("it asked for the files again")
+            if isinstance(request, messages.WantData):
+                self._data.answer(peer, request)
+            else:
+                self._answered.add(peer)
+                self._link.send(peer, *code_message(self._owner.bundle_for(peer, self._bundle)))
+        except PeerError as error:
+            self._link.drop(peer, str(error))
 
     def hear(self, event: Received, runtime: Runtime) -> None:
         try:
@@ -96,9 +112,6 @@ class Peers:
     def _hear_stranger(self, runtime: Runtime, peer: int, message: messages.Message, body: memoryview) -> None:
         if isinstance(message, messages.Knock):
             self._link.send(peer, self._setup.offer)
-        elif isinstance(message, messages.WantCode) and peer not in self._answered:
-            self._answered.add(peer)
-            self._link.send(peer, *code_message(self._owner.bundle_for(peer, self._bundle)))
         elif isinstance(message, messages.Join):
             self._admit(runtime, peer, message)
         elif isinstance(message, messages.LostView) and (request := self._with_later_view.pop(peer, None)):

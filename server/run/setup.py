@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,8 @@ class RunSetup:
         self.epochs = settings.epochs or (None if is_open_ended else 1.0)
         self.store, self._device = WeightStore(folder, settings), pick_device(settings.device)
         self.job: ServedJob | None = None
-        self.has_model = False
+        self.bundle: Bundle | None = None
+        self.has_model, self._has_script = False, bool(source.script)
         self.resumed_from: str | None = None  # the checkpoint's hash
         self._checkpoint: dict[str, Any] | None = None
         self._earlier_blocks = 0
@@ -66,14 +67,17 @@ class RunSetup:
             with on_gpu(self._device):
                 self.job = ServedJob(source, settings, self.epochs, self._device)
                 self._take_model(self.job.model)
+            self.bundle = self.job.bundle
             return
         check_without_job(settings)
         if earlier and self.store.has_weights():  # or else the first worker brings them, as at the start
             self.adopt(earlier.layout, None, earlier.recipe["optimizer"] != "SGD")
 
-    @property
-    def bundle(self) -> Bundle | None:
-        return self.job.bundle if self.job else None
+    def review_bundle(self, review: Callable[[Bundle], Bundle]) -> None:
+        self.bundle = review(self.bundle) if self.bundle else None
+
+    def send_script(self, bundle: Bundle | None) -> None:
+        self.bundle = bundle
 
     @property
     def is_adaptive(self) -> bool:
@@ -91,7 +95,7 @@ class RunSetup:
     def offer(self) -> Offer:
         """What a worker is to build."""
         if not self.has_model:
-            return Offer(self.run_id, [], earlier_blocks=self._earlier_blocks)
+            return Offer(self.run_id, [], earlier_blocks=self._earlier_blocks, has_script=self._has_script)
         entries, settings = self.model.layout.entries, self.settings
         promoted = [new.name for new, old in zip(entries, self.manifest.layout, strict=True) if new != old]
         job = self.job.offer(self.manifest.train) if self.job else None
@@ -99,7 +103,17 @@ class RunSetup:
             bool(settings.epochs or settings.steps),
             (settings.seed, self.manifest.recipe.get("script_seed", 0)),
         )
-        return Offer(self.run_id, entries, job, promoted, sets_length, self._earlier_blocks, settings.epochs, *seeds)
+        return Offer(
+            self.run_id,
+            entries,
+            job,
+            promoted,
+            sets_length,
+            self._earlier_blocks,
+            settings.epochs,
+            *seeds,
+            self._has_script,
+        )
 
     def follow_blocks(self, earlier_blocks: int) -> None:
         """It is a later `join` block of launched scripts."""

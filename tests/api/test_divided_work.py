@@ -218,13 +218,13 @@ def test_a_restarted_site_goes_on_where_the_model_has_its_data():
     def site(first, log):
         return lambda: table_script(lambda: DataLoader(range(first, first + ROWS), 4, True), 3, log=log)
 
-    with simulation(None, min_workers=2, **EXACT) as running:
+    with simulation(None, min_workers=2, timeout="2s", **EXACT) as running:
         before, after = [], []
         running.spawn("stays", site(0, []))
         killed = running.spawn("killed", site(ROWS, before))
         running.run_until(lambda: len(before) == 2 and len(before[1]) == 11)
         killed.kill()
-        running.run_until(seconds=0.1)
+        running.run_until(lambda: running.server.snapshot.workers["killed"].state == "left")
         running.spawn("again", site(ROWS, after))
         summary = running.finish()
     counts = Counter(rows(before + after))

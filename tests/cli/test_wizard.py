@@ -26,6 +26,7 @@ def answering(monkeypatch):
         started = []
         monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
         monkeypatch.setattr(entry, "serve", lambda *run: (started.append(run), serve()))
+        monkeypatch.setattr(entry, "launch", lambda *run: started.append(("launch", *run)))
         return main(["wizard"]), started
 
     return answer
@@ -55,7 +56,23 @@ def test_enter_takes_every_default(answering):
 def test_bad_answers_are_asked_again_and_command_config_and_run_agree(answering, capsys):
     job = ["9", "file", "missing.py", TOY_JOB]
     machines = ["several", "0", "3", "no such:address", "0.0.0.0:7000"]
-    rest = ["custom", "topq", "int8", "", "web", "99999", "9000", "soon", "-1", "2.5 epochs", "quiet", "", "maybe", "y"]
+    rest = [
+        "custom",
+        "topq",
+        "int8",
+        "",
+        "web",
+        "99999",
+        "9000",
+        "soon",
+        "-1",
+        "2.5 epochs",
+        "quiet",
+        "",
+        "",
+        "maybe",
+        "y",
+    ]
     code, [(command, path, chosen)] = answering(*job, *machines, *rest)
     output = capsys.readouterr().out
     assert (code, command, path) == (0, "serve", TOY_JOB)
@@ -66,10 +83,35 @@ def test_bad_answers_are_asked_again_and_command_config_and_run_agree(answering,
     assert "gradwire work" in output and "invalid input" in output
 
 
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        ("loss.backward(); scheduler.step()", "with gradwire.join(model, optimizer, scheduler=scheduler) as run:"),
+        ("from transformers import Trainer", "callbacks=[gradwire.TrainerCallback()]"),
+        ("import lightning as L; L.Trainer()", "callbacks=[gradwire.LightningCallback()]"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["", "file"])
+def test_a_script_is_not_run_and_gets_the_line_to_add(answering, capsys, code, line, kind):
+    Path("my_job.py").write_text(f"open('ran', 'w')\n{code}")
+    assert answering(kind, "") == (0, [])
+    output = capsys.readouterr().out
+    assert "1. script      your own training script, such as my_job.py" in output and line in output
+    assert not Path("ran").exists()
+
+
+def test_a_script_that_joins_is_launched_with_its_arguments(answering, capsys):
+    Path("train.py").write_text("open('ran', 'w')\nimport gradwire as gw\nwith gw.join(m, o):\n    loss.backward()")
+    code, started = answering("", "", "--text 'my book.txt'", "several", *[""] * 8)
+    chosen = {"workers": 1, "bind": "0.0.0.0:5555", "log": "normal"}
+    assert (code, started) == (0, [("launch", ["train.py", "--text", "my book.txt"], chosen)])
+    assert "--log normal -- --text 'my book.txt'" in capsys.readouterr().out and not Path("ran").exists()
+
+
 def test_nothing_is_overwritten_unasked(answering):
     for name in ("gradwire.toml", "my_job.py"):
         Path(name).write_text("precious")
-    code, started = answering("new", "my_job.py", "", "", *[""] * 6, "gradwire.toml", "no", "", "no")
+    code, started = answering("new", "my_job.py", "", "", *[""] * 6, "gradwire.toml", "no", "", "", "no")
     assert (code, started) == (0, [])
     assert {Path(name).read_text() for name in ("gradwire.toml", "my_job.py")} == {"precious"}
     assert Path("my_job_2.py").exists() and Path("gradwire_2.toml").exists()
@@ -101,7 +143,7 @@ def test_ctrl_c_and_the_end_of_input_leave_cleanly(key):
 @in_a_terminal
 def test_the_starter_trains_under_the_dashboard():
     answers = {"Job": "new", "starter to": "", "Machines": "", "Workers": "1", "Compression": "", "Visualisation": ""}
-    answers |= {"Run length": "5s", "Logging": "", "Save these": "", "Start now": ""}
+    answers |= {"Run length": "5s", "Logging": "", "Save these": "", "Run a few steps": "", "Start now": ""}
     with spawn() as wizard:
         for question, answer in answers.items():
             wizard.expect(f"speed-up.*{question}" if question == "Start now" else question)

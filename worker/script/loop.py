@@ -86,6 +86,11 @@ class Loop:
         assert self._hooks.offer
         return self._hooks.offer
 
+    @property
+    def total(self) -> int:
+        """The loop's steps; 0 while they are not known."""
+        return self._progress.total
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """From the run's start. However the block is left, the steps that it took go to the server."""

@@ -17,6 +17,7 @@ class Schedule:
     """The script steps its schedulers as it does alone. How often it does shows what each of them counts."""
 
     def __init__(self, schedulers: Sequence[Any]) -> None:
+        self.schedulers = schedulers
         self._followers = [_Follower(each) for each in schedulers]
 
     @property

@@ -75,6 +75,8 @@ class RunScaling:
         if measured.typical is None or is_all_set(self._settings):  # no probe has measured the link
             return None, None, ""
         settings, more = self._settings, with_workers(measured, measured.workers + 1)
+        if not any(worker.loop.is_on_shared_data for worker in self._workers.present):
+            return round(forecast(settings, measured, plan).speed_up, 1), False, wording.UNDIVIDED
         would_help = forecast(settings, more).speed_up >= forecast(settings, measured).speed_up + _WORTHWHILE
         limit = limit_of(settings, measured if would_help else more)
         return round(forecast(settings, measured, plan).speed_up, 1), would_help, wording.LIMITS[limit]

@@ -41,7 +41,7 @@ class Leases:
     to_push: dict[int, BatchRef] = field(default_factory=dict)
     told: dict[int, tuple[float, float]] = field(default_factory=dict)  # the loss and weight of each of `to_push`
     is_asked_to_push: bool = False
-    is_told_of_last: bool = False
+    told_of_last_in: int | None = None  # the pass, by the epochs that it wanted
     cached: NDArray[np.bool_] | None = None  # by sample
     cacheable_bytes: int = 0  # of the largest batch that it has kept
 

@@ -122,8 +122,12 @@ class Leaser:
     def _tell_of_last(self, worker: WorkerState) -> None:
         leases = worker.leases
         is_short = 0 < len(leases.to_compute) <= self._refill_level(worker)  # although it has just been topped up
-        if is_short and not leases.is_told_of_last and (self._ledger.waiting or self._ledger.exhausted):
-            leases.is_told_of_last = True
+        if (
+            is_short
+            and leases.told_of_last_in != worker.loop.epochs_wanted
+            and (self._ledger.waiting or self._ledger.exhausted)
+        ):
+            leases.told_of_last_in = worker.loop.epochs_wanted
             self._outbox.send(worker.peer, NoMore(worker.status.generation))
 
     def _fill_in_lockstep(self, plan: Plan, round_end: int) -> None:
@@ -192,6 +196,8 @@ class Leaser:
             return False
         if workers.fastest and not is_in_pass(workers.fastest, self._ledger):
             return False
+        if worker.leases.told_of_last_in == worker.loop.epochs_wanted:
+            return True
         waiting = self._ledger.count_waiting(worker.loop.epochs_wanted, worker.loop.limit)
         return (len(worker.leases.to_compute) + 1) * pace > (waiting + 1) / workers.batches_per_second
 
@@ -201,7 +207,7 @@ class Leaser:
         factor = self._progress.rate_factor(before, (batch.share, 1), pace, len(leases.to_compute) * pace)
         position = ledger.position
         ledger.take(batch)
-        leases.to_compute[batch.number], leases.is_asked_to_push, leases.is_told_of_last = batch, False, False
+        leases.to_compute[batch.number], leases.is_asked_to_push, leases.told_of_last_in = batch, False, None
         is_cached = indices is not None and leases.cached is not None and bool(leases.cached[indices].all())
         is_held = is_cached or (indices is not None and worker.has_data) or batch.epoch_steps is not None
         keep = self._caching is not None and not is_held

@@ -37,7 +37,17 @@ def loss_trend(points: Points) -> Finding | None:
     fall, error = recent_fall(points, stretch)
     is_slight_rise = 0 < -fall < _SLIGHT_RISE * abs(points[-stretch][1])
     if abs(fall) <= _CLEAR * error or is_slight_rise:
-        return Finding("flat", "The loss is flat: its recent change is within its noise.")
+        since_start, its_error = recent_fall([*points[:stretch], *points[-stretch:]], stretch)
+        has_fallen = since_start > _CLEAR * its_error
+        if has_fallen and fall > error / 2:
+            return Finding(
+                "falling", f"The loss is falling, by {since_start:.3g} from the run's first third to its last."
+            )
+        if has_fallen:
+            return Finding(
+                "levelled", f"The loss has fallen by {since_start:.3g}, and any recent change is within its noise."
+            )
+        return Finding("flat", "The loss is flat: its change is within its noise.")
     kind = "falling" if fall > 0 else "rising"
     return Finding(kind, f"The loss is {kind}, by {abs(fall):.3g} from the run's middle third to its last.")
 

@@ -32,7 +32,7 @@ def loop_length(frame: FrameType | None, backward_passes: float, is_whole_script
     lengths, is_divided, turns = list[int | None](), False, 1.0
     while frame:
         if steps := _of_a_framework(frame):
-            return Length(steps)
+            return Length(steps, is_divided=True)
         for node in reversed(list(_around(frame))):
             if isinstance(node, ast.If) and not lengths:
                 turns = max(1.0, backward_passes)
