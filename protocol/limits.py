@@ -2,7 +2,7 @@
 
 from gradwire.core.settings.declared import MAX_WORKERS as MAX_WORKERS
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 MAX_CONNECTIONS = 2 * MAX_WORKERS  # room for workers that are still building their model, and for `status`
 HANDSHAKE_SECONDS = 10.0  # from the call to the first frame

@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader
 
 import gradwire
 from gradwire.core.errors import UsageError
+from gradwire.monitor.page import render_page
+from gradwire.monitor.tables import progress_line
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
 from loops import POINTS, batches, mlp, step
@@ -125,3 +127,30 @@ def test_what_is_no_scheduler_is_named():
         gradwire.join(model, optimizer, scheduler=optimizer),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    ("is_divided", "link", "would_help"),
+    [(True, "10gbit", True), (True, "30kbit,300ms", False), (False, "10gbit", False)],
+)
+def test_whether_another_copy_would_help_is_what_it_then_does(is_divided, link, would_help):
+    def loop():
+        model = mlp()
+        optimizer, loader = torch.optim.AdamW(model.parameters(), lr=0.01), DataLoader(POINTS, 4, shuffle=True)
+        with gradwire.join(model, optimizer, server=ADDRESS) as run:
+            for _ in range(3):
+                for batch in run.batches(loader) if is_divided else loader:
+                    sleep(STEP), step(model, optimizer, batch)
+
+    def run(count):
+        with simulation(None, link, min_workers=count) as running:
+            for number in range(count):
+                running.spawn(f"w{number}", loop)
+            running.run_until(lambda: running.server.snapshot.progress > 0.5)
+            halfway = running.server.snapshot
+            return halfway, running.finish()["train_seconds"]
+
+    (halfway, two), (_, three) = run(2), run(3)
+    assert halfway.scaling.would_another_help is would_help and (two / three > 1.25) is would_help
+    assert f"{halfway.scaling.speed_up:g}x one machine" in progress_line(halfway) and " left" in progress_line(halfway)
+    assert f"left, about {halfway.scaling.speed_up:g}x one machine</h2>" in render_page({"run": halfway}, {})

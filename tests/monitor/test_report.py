@@ -42,6 +42,13 @@ def test_several_runs_make_one_self_contained_page_and_pngs(page):
     assert "<script" not in text and "&lt;script&gt;" in text
 
 
+def test_a_comparison_starts_with_what_differs(page):
+    text = page.read_text(encoding="utf-8")
+    first = text[: text.index("</table>")]
+    assert "<h2>What differs</h2>" in first and "<img" not in first
+    assert "<td>--up</td>" in first and "<td>validation loss</td>" in first and "<td>status</td>" not in first
+
+
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_the_page_in_a_browser(page, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

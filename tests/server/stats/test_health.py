@@ -200,3 +200,15 @@ def test_a_slow_link_is_found():
     ):
         cluster.add_worker(server=str(slow.address))
         assert "--mode local" in first_finding(cluster, "link")["text"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_loss_that_has_fallen_is_never_called_flat_and_a_level_one_never_falling(seed):
+    pick = random.Random(seed)
+
+    def kind(curve, noise):
+        return loss_trend([(step, curve(step) + pick.gauss(0, noise)) for step in range(120)]).kind
+
+    assert kind(lambda step: 3 * (step + 1) ** -0.3, 0.3) in ("falling", "levelled")
+    assert kind(lambda step: 3 * (step + 1) ** -0.3, 0.1) == "falling"
+    assert kind(lambda step: 2.0, 0.3) == "flat"
