@@ -1,4 +1,4 @@
-"""A small GPT that learns the characters of a text, in a loop with its own schedule, accumulation and clipping.
+"""A small GPT that learns the characters of a text, in a loop with a scheduler, accumulation and clipping.
 
 python examples/gpt.py --text book.txt
 gradwire launch examples/gpt.py --workers 2 -- --text book.txt
@@ -12,10 +12,11 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import gradwire
 
-CONTEXT, WIDTH, BATCH, ACCUMULATION, TOP_RATE = 64, 96, 8, 2, 3e-3
+CONTEXT, WIDTH, BATCH, MICRO_BATCH, TOP_RATE = 64, 96, 16, 8, 3e-3
 
 
 class GPT(nn.Module):
@@ -42,13 +43,13 @@ class GPT(nn.Module):
 
 def rate(done: float) -> float:
     """A warm-up over the first tenth, and a cosine down to a tenth."""
-    return TOP_RATE * min(10 * done, 1.0) * (0.55 + 0.45 * math.cos(math.pi * done))
+    return min(10 * done, 1.0) * (0.55 + 0.45 * math.cos(math.pi * done))
 
 
 def main(words: list[str] | None = None) -> tuple[float, float]:
     parser = argparse.ArgumentParser()
     parser.add_argument("--text", type=Path, help="by default, Python's own help pages")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--epochs", type=int, default=1)
     args = parser.parse_args(words)
 
     torch.manual_seed(0)
@@ -56,21 +57,24 @@ def main(words: list[str] | None = None) -> tuple[float, float]:
     text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
     data = torch.tensor(list(text), device=device)
     cut = len(data) * 9 // 10
-    train, held_out = data[:cut].unfold(0, CONTEXT + 1, 1), data[cut:].unfold(0, CONTEXT + 1, CONTEXT)[:64]
-    model = GPT().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1)
+    train, held_out = (part.unfold(0, CONTEXT + 1, CONTEXT) for part in (data[:cut], data[cut:]))
+    loader, held_out = DataLoader(list(train), BATCH, shuffle=True), held_out[:64]
+    model, steps = GPT().to(device), args.epochs * len(loader)
+    optimizer = torch.optim.AdamW(model.parameters(), TOP_RATE, betas=(0.9, 0.95), weight_decay=0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate((step + 1) / steps))
     before = model(held_out).item()
 
-    with gradwire.join(model, optimizer, batch_size=BATCH * ACCUMULATION) as run:
-        for step in range(1, args.steps + 1):
-            optimizer.param_groups[0]["lr"] = rate(step / args.steps)
-            for _ in range(ACCUMULATION):
-                loss = model(train[torch.randint(len(train), (BATCH,))])
-                (loss / ACCUMULATION).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            run.report(loss)  # optional: it draws the dashboard's curve
-            optimizer.step()
-            optimizer.zero_grad()
+    with gradwire.join(model, optimizer, scheduler=scheduler) as run:
+        for _ in range(args.epochs):
+            for batch in run.batches(loader):
+                for part in batch.split(MICRO_BATCH):
+                    (model(part) * len(part) / len(batch)).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+            with torch.no_grad():
+                run.report_validation(model(held_out))
 
     after = model(held_out).item()
     print(f"held-out loss: {before:.3f} before, {after:.3f} after")

@@ -53,6 +53,7 @@ class Trained:
     weight: float = 0.0  # 0 if the loss is not known
     metrics: Mapping[str, float] = field(default_factory=dict)
     is_cached: bool = False
+    is_filled: bool = False  # by the loop itself: the server knows only its place, and not its samples
     mark: float = 0.0  # these four are as in `Computed`
     length: int = 0
     progress: float = 0.0
@@ -155,7 +156,7 @@ class Session:
         lease, own = batch.lease, self._own
         if not self._counts(lease):
             return
-        is_filled = lease is not None and not lease.samples  # the server knows only the place of a script's batch
+        is_filled = lease is not None and batch.is_filled
         self._exchange.note_batch(lease.number if lease else None, batch.samples, is_filled)
         self._exchange.own_position = batch.own_position
         self._must_push &= lease is not None
@@ -171,11 +172,11 @@ class Session:
             kept=batch.is_cached,
             batch_bytes=self._lease_bytes.pop(lease.number, 0) if lease else 0,
             own_samples=0 if lease else batch.samples,
-            mark=batch.mark,
+            mark=batch.mark or 0,  # a byte, where 0.0 takes nine; on a thin link, headers count
             version=self._replica.version or 0,
             length=batch.length,
             samples=batch.samples if is_filled else None,
-            progress=batch.progress,
+            progress=batch.progress or 0,
             gaps=batch.gaps,
         )
         is_ample = lease is None or len(self._leases) * batch.seconds > _AMPLE_QUEUE_SECONDS

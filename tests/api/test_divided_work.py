@@ -150,7 +150,7 @@ def test_a_killed_copys_rows_go_to_the_others_and_a_late_one_helps(kind, monkeyp
     make, expected = LOADERS[kind]
     with simulation(None, min_workers=2, scaling="none", **EXACT) as running:
         lost = []
-        running.spawn("stays", lambda: table_script(make, 4, 3 * STEP))
+        stays = running.spawn("stays", lambda: table_script(make, 4, 3 * STEP))
         killed = running.spawn("killed", lambda: table_script(make, 4, log=lost))
         running.run_until(lambda: len(lost) == 2 and len(lost[1]) == 3)
         killed.kill()
@@ -160,7 +160,10 @@ def test_a_killed_copys_rows_go_to_the_others_and_a_late_one_helps(kind, monkeyp
         table = read_model(running.folder)["0"]
     assert (summary["status"], summary["samples"]) == ("completed", 4 * len(expected))
     assert late.outcome.result()[0] == [] and late.outcome.result()[3]
-    assert table[list(expected)].min() > 0.4 * table.max()
+    for epoch in range(4):
+        logs = (stays.outcome.result(), late.outcome.result(), [*lost, [], []])
+        assert set(rows(log[epoch] for log in logs)) == set(expected)
+    assert table[list(expected)].min() > 0
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def run_script(name, words, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "words", "samples"),
     [
-        ("gpt.py", "--steps 20", 20 * 16),
+        ("gpt.py", "--text text.txt", 320),
         ("gan.py", "--steps 250", 250 * 128),
         ("lightning_module.py", "--epochs 2", 8192),
     ],
@@ -90,6 +90,7 @@ def run_script(name, words, monkeypatch):
 def test_the_scripts_learn(name, words, samples, monkeypatch):
     if "lightning" in name:
         pytest.importorskip("lightning")
+    Path("text.txt").write_bytes("".join(topics.values()).encode()[:22_800])
     before, after, summary = run_script(name, words, monkeypatch)
     assert after < 0.7 * before and summary["samples"] == samples
 

@@ -19,13 +19,14 @@ SERVER = """--arg --bind --checkpoint-every --deadline --down --early-stop --epo
     --out --outer-lr --outer-momentum --plain --report-every --resume --round-batches --seed --skip-batches
     --staleness --tensorboard --val-batches --val-every --web --window --steps --scaling"""
 OF_JOBS = "--best --export-best --ship --no-ship"
+OF_SCRIPTS = "--best --data --ship --no-ship"
 WORKER = "--cache --local-data --micro-batch --precision"
 NOT_FOR_SCRIPTS = "--arg --loaders --round-batches --skip-batches --val-batches --val-every"
 FLAGS = {
     "serve": f"{SHARED} {SERVER} {OF_JOBS} --stay",
     "work": f"{SHARED} {WORKER} --give-up-after --ignore-job-hash --name --server --stay --trust-code",
     "run": f"{SHARED} {SERVER} {OF_JOBS} {WORKER} --address --link --on --worker-cpus --worker-gpus --workers",
-    "launch": " ".join({*f"{SHARED} {SERVER} --link --workers".split()} - {*NOT_FOR_SCRIPTS.split()}),
+    "launch": " ".join({*f"{SHARED} {SERVER} {OF_SCRIPTS} --link --workers".split()} - {*NOT_FOR_SCRIPTS.split()}),
     "control": "",
     "demo": "--device --link --log --max-time --out --workers",
     "check": """--arg --config --device --down --init-from --link --local-steps --log --micro-batch --mode --precision

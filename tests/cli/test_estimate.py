@@ -15,11 +15,11 @@ import gradwire
 import toy_job
 from gradwire.cli.main import main
 from gradwire.core.job.source import open_job
+from gradwire.core.project.script_kind import is_script
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.bench import speedup
 from gradwire.launch.estimate.job_timing import time_job
 from gradwire.launch.estimate.predicting import predict
-from gradwire.launch.estimate.script_timing import is_script
 from gradwire.worker.script.watching.loop_length import loop_length
 from harness import TOY_JOB
 from loops import POINTS, mlp

@@ -41,6 +41,7 @@ def test_any_value_is_refused_by_name_or_survives_a_resume_and_a_restart():
     pick, accepted = random.Random(0), 0
     for name, declared in DECLARED.items():
         command = min(declared.commands)
+        typed = "launch" if name == "data" else command
         for value in [*NUMBERS, *WORDS, *(any_value(pick) for _ in range(150))]:
             try:
                 chosen = read_settings(command, {name: value})
@@ -52,7 +53,7 @@ def test_any_value_is_refused_by_name_or_survives_a_resume_and_a_restart():
                 msgspec.msgpack.encode(chosen)
                 assert read_settings(command, json.loads(msgspec.json.encode(chosen))) == chosen
             if flags := as_flags(chosen):
-                assert read_settings(command, settings_in([command, "job", *flags])) == chosen
+                assert read_settings(command, settings_in([typed, "job", *flags])) == chosen
     assert accepted > 1000
 
 

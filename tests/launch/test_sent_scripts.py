@@ -48,7 +48,7 @@ PROJECT = {
     "code/train.py": SCRIPT,
     "code/helper.py": "import pathlib\ndef rows_in(folder):\n"
     "    return [torch.tensor(float(p.read_text())) for p in sorted(pathlib.Path(folder).glob('*.txt'))]\nimport torch",
-    "code/notes.txt": "private",
+    "code/notes.md": "private",
     **{f"sets/rows/{number}.txt": f"0.{number}" for number in range(40)},
     **dict.fromkeys(["sets/rows/.hidden", "sets/rows/secrets.json"], "0"),
 }
@@ -199,7 +199,7 @@ def test_packages_that_differ_are_listed_with_the_command_that_installs_them(cap
     assert not capsys.readouterr().out
     check_packages(code(psutil="1.2.3+cpu"), [])
     assert f"psutil is {psutil.__version__} here, and 1.2.3 at the owner's" in capsys.readouterr().out
-    with pytest.raises(UsageError, match="not_here is missing; the owner has 0.4") as raised:
+    with pytest.raises(UsageError, match=r"not_here is missing; the owner has 0\.4") as raised:
         check_packages(code(psutil="1.2.3", not_here="0.4; rm", **{"--evil": "1"}), ["--server", "a:1"])
     assert re.search(
         r"uvx --from \S+ --with not_here==0.4 --with psutil==1.2.3 gradwire work --server a:1$", str(raised.value)

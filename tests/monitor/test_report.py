@@ -46,7 +46,14 @@ def test_a_comparison_starts_with_what_differs(page):
     text = page.read_text(encoding="utf-8")
     first = text[: text.index("</table>")]
     assert "<h2>What differs</h2>" in first and "<img" not in first
-    assert "<td>--up</td>" in first and "<td>validation loss</td>" in first and "<td>status</td>" not in first
+    assert "<td>--up</td>" in first and "<td>time</td>" in first and "<td>status</td>" not in first
+
+
+def test_runs_of_unlike_quality_show_both_losses(runs, capsys):
+    short = train(toy_job.job(samples=600), workers=1, steps=2, out="short")
+    assert main(["report", "short", str(runs[1])]) == 0
+    row = re.search(r"^ *validation loss +(\S+) +(\S+)", capsys.readouterr().out, re.M)
+    assert float(row[2]) < float(row[1]) == pytest.approx(short["validation"]["loss"], rel=1e-2)
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")

@@ -13,6 +13,7 @@ WRITERS = {
     "downlink": {"cursor"},
     "levelling": {"level", "own"},
     "loops": {"loop"},
+    "datasets": {"data"},
     "sites": {"site"},
     "connections": {"event", "network"},
     "aggregator": {"run", "work", "worker", "_worker", "_evidence"},

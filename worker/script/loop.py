@@ -312,6 +312,7 @@ class Loop:
                 seconds,
                 *scored,
                 metrics,
+                is_filled=True,
                 progress=self._progress.share_at(self._place),
                 gaps=self.schedule.gaps,
             )

@@ -120,6 +120,7 @@ class Reader:
                 yield Share(loaded.batches, loaded.samples, lease.position)
                 loaded, samples, index = further, samples + further.samples, index + 1
             yield Share(loaded.batches, loaded.samples, lease.position, not upcoming, (session, lease, samples))
+            self.position = lease.position + 1
 
     def _await_lease(self) -> Session | None:
         """The session has none if the epoch is done. None if there will be no more, or the data is this copy's own."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import math
 import operator
 import sysconfig
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any
 
 _SAME_LENGTH = {"enumerate", "tqdm", "track", "iter", "reversed"}  # as their first argument
 _HARMLESS = {"range", "len", "int", "min", "max", "round", "ceil", "batches", "DataLoader", "split", "chunk"}
+_PARSING = threading.Lock()  # Python 3.11 fails when two threads parse at once, as loops in one process would
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ def _around(frame: FrameType) -> Iterator[ast.AST]:
     if any(map(Path(name).is_relative_to, libraries)) or frame.f_globals.get("__name__", "").startswith("gradwire."):
         return
     try:
-        tree = ast.parse("".join(linecache.getlines(name)))
+        with _PARSING:
+            tree = _parsed("".join(linecache.getlines(name)))
     except (SyntaxError, ValueError):  # a notebook's cell, or a file that has been edited since
         return
     holding = [
@@ -81,6 +85,11 @@ def _around(frame: FrameType) -> Iterator[ast.AST]:
     ]
     start = max((place for place, node in enumerate(holding) if isinstance(node, ast.FunctionDef)), default=0)
     yield from holding[start:]
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(source: str) -> ast.Module:
+    return ast.parse(source)
 
 
 def _passes(node: ast.expr, frame: FrameType) -> Iterator[Any]:
