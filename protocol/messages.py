@@ -55,6 +55,8 @@ class Lane(IntEnum):
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True, tag=True):
+    """Those of every step have a tag of one letter, since on a thin link headers are much of the traffic."""
+
     lane: ClassVar[Lane] = Lane.CONTROL
 
 
@@ -242,7 +244,7 @@ class Pull(Message, frozen=True):
     tensors: list[Count]
 
 
-class Update(Message, frozen=True):
+class Update(Message, frozen=True, tag="u"):
     """The body is the encoded change of the view, then the listed buffers."""
 
     lane = Lane.MODEL
@@ -259,7 +261,7 @@ class Update(Message, frozen=True):
     kept: Annotated[float, Meta(ge=0, le=1)] = 1.0  # of the receiver's remainder, after another's flush
 
 
-class Arrived(Message, frozen=True):
+class Arrived(Message, frozen=True, tag="a"):
     """A pull or an update has crossed the link, so the server may send more."""
 
     version: Count
@@ -402,7 +404,7 @@ class Diverged(Message, frozen=True):
     """The worker's view has the wrong checksum, so it needs a pull."""
 
 
-class Lease(Message, frozen=True):
+class Lease(Message, frozen=True, tag="l"):
     """The body is the packed batch. It is empty if the worker holds these samples."""
 
     lane = Lane.DATA
@@ -422,7 +424,7 @@ class Lease(Message, frozen=True):
 MARKED_STEPS = range(3, 6)  # a loop reseeds after its first step, and may have drawn the second batch by then
 
 
-class Computed(Message, frozen=True):
+class Computed(Message, frozen=True, tag="c"):
     generation: Count
     number: Count  # of the lease, or else of the script's own step
     loss: Finite
@@ -480,7 +482,7 @@ class Status(Message, frozen=True):
     """The body is the snapshot."""
 
 
-class Push(Message, frozen=True):
+class Push(Message, frozen=True, tag="p"):
     """The body is the encoded gradient or change, then the listed buffers, then the encoded edits."""
 
     lane = Lane.MODEL

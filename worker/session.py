@@ -172,7 +172,7 @@ class Session:
             kept=batch.is_cached,
             batch_bytes=self._lease_bytes.pop(lease.number, 0) if lease else 0,
             own_samples=0 if lease else batch.samples,
-            mark=batch.mark or 0,  # a byte, where 0.0 takes nine; on a thin link, headers count
+            mark=batch.mark or 0,  # a byte, where 0.0 takes nine
             version=self._replica.version or 0,
             length=batch.length,
             samples=batch.samples if is_filled else None,

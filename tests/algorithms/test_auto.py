@@ -55,9 +55,10 @@ def test_the_link_hides_behind_the_steps(megabits, weights, step):
 
 def test_overlapping_pushes_keep_both_ways_of_a_thin_link_busy():
     summary = simulate(toy_job.job(samples=4000, width=2000), 4, "500kbit", local_data=True, out="run")
-    rounds = read_events("run", "round")
-    assert "H=1 and an overlap" in summary["plan"] and summary["samples"] == 4000
-    assert sum(list(event["by"].values()) == [[1, 10]] * 4 for event in rounds) > 0.8 * len(rounds)
+    settled = read_events("run", "plan")[-1]["seconds"]  # the first plans go by a probe, which overrates a shared link
+    rounds = [event for event in read_events("run", "round") if event["seconds"] > settled]
+    assert len(rounds) > 50 and "H=1 and an overlap" in summary["plan"] and summary["samples"] == 4000
+    assert sum(list(event["by"].values()) == [[1, 10]] * 4 for event in rounds) > 0.9 * len(rounds)
 
 
 def test_loops_on_such_a_link_come_as_near_to_lockstep_as_they_can():
