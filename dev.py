@@ -18,7 +18,7 @@ VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 CPU_TORCH = "torch==2.13.0+cpu"
 PYTORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
-TEST_EXTRAS = "dev,ray,tensorboard,mlflow,trainer,lightning,examples"
+TEST_EXTRAS = "dev,ray,tensorboard,mlflow,trainer,lightning,examples,quantised"
 LOWEST_EXTRAS = ("ray", "tensorboard", "mlflow")
 CORE_TESTS = ("tests/core", "tests/compression", "tests/protocol", "tests/monitor", "tests/server", "tests/worker")
 

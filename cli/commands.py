@@ -2,7 +2,7 @@
 
 import click
 
-from gradwire.cli import bench, check, control, demo, estimate, report, status, training
+from gradwire.cli import bench, check, control, demo, estimate, export, report, status, training
 from gradwire.cli.wizard.command import wizard
 
 
@@ -26,6 +26,7 @@ class _Commands(click.Group):
         control.control,
         status.status,
         report.report,
+        export.export,
         bench.bench,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},

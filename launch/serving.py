@@ -18,6 +18,7 @@ from gradwire.core.job.source import JobSource
 from gradwire.core.records import Snapshot
 from gradwire.core.settings.address import Address
 from gradwire.core.settings.declared import Settings
+from gradwire.core.text import command_line
 from gradwire.launch.blocks import block_folder, is_called, unfinished_block
 from gradwire.launch.crew import Crew
 from gradwire.launch.friends.commands import invite_command, resume_command, ways_to_join
@@ -186,6 +187,11 @@ def _sign_off(terminal: Terminal, server: Server, settings: Settings, resume: st
     if server.model_path is None or server.model_path.parent != folder.path:
         return  # the error says what became of the weights
     terminal.say(f"Saved in {folder.path}")
+    if folder.manifest and folder.manifest.origin.adapter:
+        terminal.say(f"PEFT loads the adapter from {folder.path / 'adapter'}")
+    if folder.manifest and any(entry.kind == "base" for entry in folder.manifest.layout):
+        export = command_line(["gradwire", "export", str(folder.path)])
+        terminal.say(f"model.pt lacks the frozen base. For a whole model, run this where the base is:\n  {export}")
     if resume is None:
         return
     if snapshot.status != "completed":

@@ -20,6 +20,8 @@ from msgspec import Meta
 
 from gradwire.core.errors import PeerError
 from gradwire.core.job.datasets import Fingerprint
+from gradwire.core.model.base import Origin
+from gradwire.core.model.fingerprints import Fingerprints
 from gradwire.core.model.layout import Entry
 from gradwire.core.plan import Plan, Scale
 from gradwire.core.records import MAX_METRICS, Amount, Figures, Memory
@@ -84,6 +86,7 @@ class Offer(Message, frozen=True):
     seed: Count = 0
     script_seed: Count = 0  # torch's, in the script that brought the model
     has_script: bool = False  # that it has launched, and may send
+    fingerprints: Fingerprints = {}  # of the frozen tensors, for a worker that keeps its own
 
 
 class WantCode(Message, frozen=True):
@@ -133,13 +136,14 @@ class Upload(Message, frozen=True):
 
 
 class FirstModel(Message, frozen=True):
-    """The body is every tensor that is not tied."""
+    """The body is every tensor that the server is to hold."""
 
     lane = Lane.MODEL
     name: Name
     layout: list[Entry]
     is_adaptive: bool
     seed: Count = 0
+    origin: Origin = Origin()
 
 
 class LoopState(msgspec.Struct, array_like=True, frozen=True):
@@ -194,6 +198,7 @@ class Join(Message, frozen=True):
     host: Text = ""
     cpu_threads: Count = 0  # none, if it computes on an accelerator
     loop: LoopState = LoopState()
+    other_precision: Annotated[str, Meta(max_length=200)] = ""  # in which it holds the frozen weights, in words
 
 
 class Welcome(Message, frozen=True):
@@ -386,6 +391,7 @@ class Changed(Message, frozen=True):
 
     lane = Lane.MODEL
     names: list[str]
+    drops_work: bool = False  # or else it flushes
 
 
 class Restart(Message, frozen=True):

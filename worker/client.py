@@ -142,7 +142,8 @@ class Client(Connection):
                 self._link.send(peer, *self._hooks.first_model())
             case messages.WantView() if replica and replica.bookmark and replica.version is not None:
                 log.info("sending the server the weights that it has lost")
-                body = [bytes(raw_bytes(tensor)) for tensor in (replica.view.flat.cpu(), *replica.buffers.view)]
+                buffers = replica.layout.bytes_of(replica.layout.buffers, replica.buffers.view)
+                body = [bytes(raw_bytes(replica.view.flat)), *buffers]
                 self._link.send(peer, messages.LostView(replica.version, replica.bookmark), body)
             case messages.Welcome() if replica:
                 log.info("joined the server at %s as %s, on %s", self._address, printable(message.name), self._device)
@@ -180,6 +181,7 @@ class Client(Connection):
             host=self._host,
             cpu_threads=torch.get_num_threads() if self._device.type == "cpu" else 0,
             loop=messages.LoopState(self.index, own.count, own.unsettled, done, self._hooks.unscaled[:200]),
+            other_precision=self._hooks.other_precision[:200],
         )
 
     def _on_end(self, end: messages.End, body: memoryview) -> None:

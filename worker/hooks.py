@@ -16,6 +16,7 @@ class LoopHooks:
     replica: Replica | None = None
     has_data = False  # so a lease need only name its samples
     keeps_unsent_steps = False  # when the connection breaks
+    other_precision = ""  # of its frozen weights, in words
     unscaled = ""  # its optimizers that the scaling rule does not know
 
     def prepare(self, offer: messages.Offer) -> int:

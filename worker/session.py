@@ -14,7 +14,7 @@ from gradwire.compression.codec import Codec, NonFiniteError
 from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.records import Transfer
-from gradwire.core.tensors.raw import Buffer, raw_bytes
+from gradwire.core.tensors.raw import Buffer
 from gradwire.protocol import messages
 from gradwire.protocol.batches import decode_batch
 from gradwire.protocol.endpoint import Endpoint
@@ -66,7 +66,7 @@ class Proposal:
     """An edit of the weights."""
 
     message: messages.Edit
-    body: list[bytes]
+    body: list[Buffer]
 
 
 class Session:
@@ -189,7 +189,7 @@ class Session:
 
     def note_thawed(self, names: list[str]) -> None:
         """Frozen weights had a gradient. The batch is computed again, once its whole gradient can be pushed."""
-        self._tell_of_change(names, with_values=False)
+        self._tell_of_change(names, drops_work=True)
         self._drop_work()
 
     def watch_frozen(self) -> None:
@@ -267,7 +267,7 @@ class Session:
             self._give_up_on_weights()
         if (generation := self._exchange.generation) is not None:
             if names := self._replica.frozen.changed(thorough=True):
-                self._tell_of_change(names, with_values=True)
+                self._tell_of_change(names, drops_work=False)
             self._send(messages.Flushed(generation), self._hooks.last_digits())
         self._drop_work()
         self.flushed_bytes = int(self.meter.totals["compressed_bytes"] - before)
@@ -359,10 +359,12 @@ class Session:
                 self._replica.extra.write(state)
                 self._replica.extra.set_attributes(message.attributes)
 
-    def _tell_of_change(self, names: list[str], with_values: bool) -> None:
+    def _tell_of_change(self, names: list[str], drops_work: bool) -> None:
+        """Work that is dropped has not moved them, so the server needs only the values of a base."""
         layout, self._is_parked = self._replica.layout, True
-        values = layout.tensors(entry for entry in layout.frozen if with_values and entry.name in names)
-        self._send(messages.Changed(names), [bytes(raw_bytes(value)) for value in values])
+        entries = [entry for entry in layout.untrained if entry.name in names]
+        has_values = not drops_work or any(entry.kind == "base" for entry in entries)
+        self._send(messages.Changed(names, drops_work), layout.bytes_of(entries) if has_values else [])
 
     def _ask_for_a_pull(self) -> None:
         log.warning("this worker's view differs from the server's; pulling it again")

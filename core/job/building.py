@@ -1,6 +1,7 @@
 """Calling the job's model()."""
 
 import copy
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -25,12 +26,16 @@ def build_another(job: Job, seed: int, first: nn.Module) -> nn.Module:
     return copy_model(model) if taken & set(map(id, model.parameters())) else model
 
 
-def copy_model(model: nn.Module) -> nn.Module:
-    """Torch cannot copy the computed weights that weight_norm and pruning leave on a module until its next forward."""
+def copy_model(model: nn.Module, given: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """`given` are tensors that the copy is to have, by the id of the model's own.
+
+    Torch cannot copy the computed weights that weight_norm and pruning leave on a module until its next forward.
+    """
     held = (value for module in model.modules() for value in vars(module).values())
     computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    for parameter in model.parameters():  # torch's own copy drops the marks that optimizers look for
+    computed |= given or {}
+    for parameter in (each for each in model.parameters() if id(each) not in computed):
         computed[id(parameter)] = copy.deepcopy(parameter)
-        vars(computed[id(parameter)]).update(vars(parameter))
+        vars(computed[id(parameter)]).update(vars(parameter))  # the marks that optimizers look for, which torch drops
     with user_code("copying the model"):
         return copy.deepcopy(model, computed)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gradwire.core import clock
 from gradwire.core.errors import UsageError
 from gradwire.core.model.layout import Layout, plain_name
+from gradwire.core.model.packed import is_packed, quantisation_of
 from gradwire.core.tensors.raw import octets
 
 _SHARE_OF_TIME = 0.005
@@ -27,8 +28,10 @@ class FrozenWatch:
 
     def reset(self) -> None:
         """After a change that is no training, such as a pull."""
-        tensors = self._layout.tensors(self._layout.frozen)
+        tensors = self._layout.tensors(self._layout.untrained)
         self._marks, self._sums = _marks(tensors), _sums(tensors)
+        self._types = [tensor.dtype for tensor in tensors]
+        self._quantised = {index: tensor for index, tensor in enumerate(tensors) if quantisation_of(tensor)}
         self._found: list[str] = []
 
     @contextlib.contextmanager
@@ -40,12 +43,12 @@ class FrozenWatch:
             self.reset()
 
     def thawed(self) -> list[str]:
-        frozen = self._layout.frozen
+        frozen = self._layout.untrained
         return [e.name for e, t in zip(frozen, self._layout.tensors(frozen), strict=True) if t.requires_grad]
 
     def changed(self, thorough: bool = False) -> list[str]:
         """A write through `.data` leaves no mark, so the values are also read as often as their size allows."""
-        frozen, began = self._layout.frozen, clock.now()
+        frozen, began = self._layout.untrained, clock.now()
         tensors = self._layout.tensors(frozen)
         marks, self._marks = self._marks, _marks(tensors)
         if (
@@ -57,7 +60,12 @@ class FrozenWatch:
             return []
         self._refuse_additions()
         found = self._found = []
-        for entry, tensor, then, now in zip(frozen, tensors, self._sums, _sums(tensors), strict=True):
+        for index, (entry, tensor, now) in enumerate(zip(frozen, tensors, _sums(tensors), strict=True)):
+            if self._quantised.get(index, tensor) is not tensor:
+                raise UsageError(f"the quantised {entry.name} was replaced during training, which workers cannot share")
+            if tensor.dtype != self._types[index]:  # a cast, as bitsandbytes makes of biases, is no training
+                self._types[index], self._sums[index] = tensor.dtype, now
+            then = self._sums[index]
             if then != now and not (tensor.is_floating_point() and tensor.shape == entry.shape):
                 raise UsageError(f"the frozen {entry.name} changes during training; register it as a buffer")
             if then != now or tensor.requires_grad:
@@ -84,15 +92,16 @@ def touched_by_modes(layout: Layout) -> set[int]:
     """The ids of the frozen tensors that a module with its own `train` holds, itself or in a child."""
     own_rules = (module for module in layout.model.modules() if type(module).train is not nn.Module.train)
     near = (p for module in own_rules for part in (module, *module.children()) for p in part.parameters(recurse=False))
-    return set(map(id, near)) & set(map(id, layout.tensors(layout.frozen)))
+    return set(map(id, near)) & set(map(id, layout.tensors(layout.untrained)))
 
 
 def _marks(tensors: list[Tensor]) -> list[tuple[int, int, bool]]:
-    return [(tensor._version, tensor.data_ptr(), tensor.requires_grad) for tensor in tensors]
+    return [(0, 0, t.requires_grad) if is_packed(t) else (t._version, t.data_ptr(), t.requires_grad) for t in tensors]
 
 
 def _sums(tensors: list[Tensor]) -> list[int]:
-    words = (octets(tensor) for tensor in tensors)
+    """Packed tensors have none, since their libraries repack them as they like."""
+    words = (octets(torch.empty(0) if is_packed(tensor) else tensor) for tensor in tensors)
     aligned = (w.view(torch.int32) if len(w) and not (len(w) % 4 or w.storage_offset() % 4) else w for w in words)
     sums = [each.sum(dtype=torch.int32) for each in aligned]  # it wraps around, and needs no wider copy
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -14,10 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.core.errors import PeerError, UsageError
-from gradwire.core.tensors.raw import DTYPES, Buffer, copy_into, digest, dtype_name, from_raw_bytes
+from gradwire.core.model import packed
+from gradwire.core.tensors.raw import DTYPES, Buffer, copy_into, digest, dtype_name, from_raw_bytes, raw_bytes
 
-Kind = Literal["trained", "frozen", "tied", "buffer"]
+Kind = Literal["trained", "frozen", "base", "tied", "buffer"]  # a base is frozen too, and never travels
 
+ABSENT = "gradwire_is_absent"  # marks a placeholder for a tensor of the base
+_PRECISIONS = {"float32", "bfloat16", "float16"}
 _STATISTIC = re.compile(r"running|mean|var|std|avg|average|ema|cent(er|re)|stat|sum|total|count", re.IGNORECASE)
 _STORE = re.compile(r"queue|bank|memory|history|cache|mask", re.IGNORECASE)
 
@@ -38,14 +41,23 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
         return self.size * DTYPES[self.dtype].itemsize
 
     @property
+    def is_float(self) -> bool:
+        return DTYPES[self.dtype].is_floating_point
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the server has values of its own for it."""
+        return self.kind not in ("tied", "base")
+
+    @property
     def is_averaged(self) -> bool:
         """Of a buffer. Statistics have a mean over workers; a blend of two queues, masks or counters is nonsense."""
         name = self.name.rpartition(".")[2]
         is_statistic = len(self.shape) < 2 or bool(_STATISTIC.search(name))
-        return DTYPES[self.dtype].is_floating_point and is_statistic and not _STORE.search(name)
+        return self.is_float and is_statistic and not _STORE.search(name)
 
     def __str__(self) -> str:
-        kind = f"tied to {self.tied_to}" if self.tied_to else self.kind
+        kind = f"tied to {self.tied_to}" if self.tied_to else "frozen" if self.kind == "base" else self.kind
         return f"{self.dtype}{list(self.shape)}, {kind}"
 
 
@@ -55,13 +67,28 @@ def plain_name(name: str) -> str:
 
 
 class Layout:
-    def __init__(self, model: nn.Module, is_trained: Mapping[str, bool] | None = None) -> None:
-        """A parameter counts as trained if `is_trained` says so by name, or else if it requires a gradient."""
-        self.model = model
+    def __init__(
+        self,
+        model: nn.Module,
+        is_trained: Mapping[str, bool] | None = None,
+        base: Collection[str] = (),
+        types: Mapping[str, str] | None = None,
+    ) -> None:
+        """A parameter counts as trained if `is_trained` says so by name, or else if it requires a gradient.
+
+        An entry takes the run's precision from `types`. The model keeps its own, and what travels is converted.
+        """
+        self.model, types = model, types or {}
         self._homes: dict[str, tuple[nn.Module, str]] = {}
-        self.entries = self._classify(is_trained or {})
+        own = self._classify(is_trained or {}, set(base), types)
+        self._own_entries = {entry.name: entry for entry in own}
+        self.entries = [_in_precision(entry, types.get(entry.name)) for entry in own]
         self.trained = [entry for entry in self.entries if entry.kind == "trained"]
         self.frozen = [entry for entry in self.entries if entry.kind == "frozen"]
+        self.base = [entry for entry in self.entries if entry.kind == "base"]
+        self.untrained = [entry for entry in self.entries if entry.kind in ("frozen", "base")]
+        # The frozen tensors that take the server's values. The others are in a form of their own, and stay.
+        self.following = [entry for entry in self.frozen if self._is_as_in_the_run(entry)]
         self.buffers = [entry for entry in self.entries if entry.kind == "buffer"]
         self.shapes = tuple(entry.shape for entry in self.trained)
         self.size = sum(entry.size for entry in self.trained)
@@ -77,9 +104,29 @@ class Layout:
         """The model's tensors as they are now. Looked up each time, since modules may replace their buffers."""
         return [getattr(*self._homes[entry.name], None) for entry in entries]  # type: ignore[misc]
 
+    def values(self, entry: Entry) -> Tensor:
+        """Also of a tensor that is quantised or offloaded."""
+        return packed.values_of(*self._homes[entry.name])
+
+    def bytes_of(self, entries: Sequence[Entry], tensors: Iterable[Tensor] | None = None) -> list[Buffer]:
+        """As they travel. Copies, since the model trains on meanwhile."""
+        pairs = zip(entries, self.tensors(entries) if tensors is None else tensors, strict=True)
+        return [bytes(raw_bytes(tensor.detach().to(DTYPES[entry.dtype]))) for entry, tensor in pairs]
+
     def assign(self, entries: Iterable[Entry], values: Iterable[Tensor]) -> None:
         for tensor, value in zip(self.tensors(entries), values, strict=True):
+            if vars(tensor).pop(ABSENT, False):
+                tensor.data = tensor.new_empty(tensor.shape)
             copy_into(tensor, value)
+
+    def training_also(self, names: Collection[str]) -> Layout:
+        is_trained = {entry.name: entry.kind == "trained" or entry.name in names for entry in self.entries}
+        return self.on(self.model, is_trained)
+
+    def on(self, model: nn.Module, is_trained: Mapping[str, bool] | None = None) -> Layout:
+        """The same for another instance of the model."""
+        is_trained = is_trained or {entry.name: entry.kind == "trained" for entry in self.entries}
+        return Layout(model, is_trained, [entry.name for entry in self.base], types_of(self.entries))
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector, one for each trained tensor."""
@@ -101,22 +148,27 @@ class Layout:
         return {index for index, module in enumerate(nearest) if module in holding}
 
     def frozen_digest(self) -> str:
-        return digest(self.tensors(self.frozen))
+        return digest(self.tensors(self.following))
 
     def pull_bytes(self, with_frozen: bool = False) -> int:
         entries = self.buffers + self.frozen if with_frozen else self.buffers
         return 4 * self.size + sum(entry.nbytes for entry in entries)
 
+    @property
+    def whole_bytes(self) -> int:
+        """With the base, which would travel if it thawed."""
+        return self.pull_bytes(with_frozen=True) + sum(entry.nbytes for entry in self.base)
+
     def reset_buffers(self, values: Sequence[Tensor]) -> None:
         """Like `assign`, and also for a buffer that a module has replaced with one of another form."""
         for entry, buffer, value in zip(self.buffers, self.tensors(self.buffers), values, strict=True):
-            if not _fits(entry, buffer):
-                setattr(*self._homes[entry.name], value.clone())
+            if not _fits(own := self._own_entries[entry.name], buffer):
+                setattr(*self._homes[entry.name], value.to(DTYPES[own.dtype], copy=True))
         self.assign(self.buffers, values)
 
     def check_buffers(self) -> None:
         for entry, buffer in zip(self.buffers, self.tensors(self.buffers), strict=True):
-            if not _fits(entry, buffer):
+            if not _fits(self._own_entries[entry.name], buffer):
                 raise UsageError(
                     f"the buffer {entry.name} changed its shape or type during training, and workers cannot share such "
                     "a buffer. If it takes its shape from the first batch, as observers do, run one forward pass "
@@ -128,7 +180,11 @@ class Layout:
             raise PeerError("a message names a buffer that the model does not have")
         return dict(zip(indices, read_tensors([self.buffers[index] for index in indices], data), strict=True))
 
-    def _classify(self, is_trained: Mapping[str, bool]) -> list[Entry]:
+    def _is_as_in_the_run(self, entry: Entry) -> bool:
+        is_packed = entry.is_float and packed.is_packed(self.tensors([entry])[0])
+        return entry == self._own_entries[entry.name] and not is_packed
+
+    def _classify(self, is_trained: Mapping[str, bool], base: set[str], types: Mapping[str, str]) -> list[Entry]:
         modules = dict(self.model.named_modules(remove_duplicate=False))
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         for name, parameter in parameters.items():
@@ -146,37 +202,48 @@ class Layout:
             original = first_name.setdefault(id(tensor), name)
             moves = is_trained.get(name, tensor.requires_grad)
             kind: Kind = "buffer" if full_name in buffers else "trained" if moves else "frozen"
-            is_odd = tensor.layout != torch.strided or tensor.is_meta or dtype_name(tensor.dtype) not in DTYPES
-            if is_odd or (kind == "trained" and tensor.is_complex()):
-                raise UsageError(
-                    f"{name} is a sparse or complex tensor, or a quantised or meta one, which gradwire cannot hold"
-                )
+            _check_form(name, kind, tensor)
+            kind = "base" if kind == "frozen" and name in base else kind
             if original != name:
                 kind = "tied"
             elif kind == "trained" and tensor.numel() and first_at_address.setdefault(tensor.data_ptr(), name) != name:
                 other = first_at_address[tensor.data_ptr()]
                 raise UsageError(f"{name} shares memory with {other}: tie them by assigning the parameter, not .data")
-            entries.append(
-                Entry(name, kind, dtype_name(tensor.dtype), tuple(tensor.shape), original if kind == "tied" else "")
-            )
+            entries.append(Entry(name, kind, *_form_of(tensor, types.get(name)), original if kind == "tied" else ""))
         return entries
 
 
-def stand_in(entries: Sequence[Entry], values: Sequence[Tensor] | None = None) -> nn.Module:
-    """A model with no code that has this layout. `values` are those of the entries that are not tied."""
-    model, given = nn.Module(), iter(values or ())
-    for entry in entries:
-        if entry.kind == "tied":
-            tensor = getattr(model, entry.tied_to)
-        else:
-            tensor = next(given) if values else torch.zeros(entry.shape, dtype=DTYPES[entry.dtype])
-            tensor = tensor if entry.kind == "buffer" else nn.Parameter(tensor, entry.kind == "trained")
-        (model._parameters if isinstance(tensor, nn.Parameter) else model._buffers)[entry.name] = tensor
-    return model
+def types_of(entries: Iterable[Entry]) -> dict[str, str]:
+    return {entry.name: entry.dtype for entry in entries}
+
+
+def _check_form(name: str, kind: Kind, tensor: Tensor) -> None:
+    is_odd = tensor.layout != torch.strided or dtype_name(tensor.dtype) not in DTYPES
+    if is_odd or (kind == "trained" and tensor.is_complex()):
+        raise UsageError(
+            f"{name} is a sparse or complex tensor, or one that torch has quantised: gradwire cannot hold it"
+        )
+    if kind != "frozen" and packed.is_packed(tensor):
+        form = f"quantised ({packed.quantisation_of(tensor)})" if not tensor.is_meta else "offloaded, or a meta tensor"
+        raise UsageError(f"{name} is {form}, and only a frozen weight may be")
+
+
+def _form_of(tensor: Tensor, type_in_run: str | None) -> tuple[str, tuple[int, ...]]:
+    """Of its values. A run of format 1 holds a quantised tensor's integers instead."""
+    own = dtype_name(tensor.dtype)
+    if tensor.is_floating_point() or not packed.quantisation_of(tensor) or own == type_in_run:
+        return own, tuple(tensor.shape)
+    return "float32", packed.shape_of(tensor)
+
+
+def _in_precision(entry: Entry, dtype: str | None) -> Entry:
+    return msgspec.structs.replace(entry, dtype=dtype) if {entry.dtype, dtype} <= _PRECISIONS else entry
 
 
 def move_model(model: nn.Module, device: torch.device) -> nn.Module:
-    """`Module.to` makes two tensors of a buffer that two modules share."""
+    """One that `device_map` has spread stays. `Module.to` makes two tensors of a buffer that two modules share."""
+    if any(len(set(vars(module).get("hf_device_map", {}).values())) > 1 for module in model.modules()):
+        return model
     places = [(module, name, id(buffer)) for module in model.modules() for name, buffer in module._buffers.items()]
     model.to(device)  # an override of it may return None
     moved: dict[int, Tensor | None] = {}

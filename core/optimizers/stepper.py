@@ -158,7 +158,7 @@ class Stepper:
     def _without_frozen_state(self) -> Iterator[None]:
         """Adagrad makes its state at once, and that of a frozen base would fill every checkpoint."""
         layout = self.weights.layout
-        frozen = layout.tensors(layout.frozen)
+        frozen = layout.tensors(layout.untrained)
         taken = [(each, p, each.state.pop(p)) for each in self.optimizers for p in frozen if p in _state_of(each)]
         try:
             yield

@@ -28,7 +28,6 @@ def trainer(script: Any) -> None:
     import transformers
 
     methods = {"compute_loss": lambda _, model, batch, **__: script.loss(model, batch["batch"])}
-    quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -38,7 +37,10 @@ def trainer(script: Any) -> None:
             seed=script.seed,
             use_cpu=script.device.type == "cpu",
             remove_unused_columns=False,
-            **quiet,
+            report_to="none",
+            disable_tqdm=True,
+            save_strategy="no",
+            logging_strategy="no",
         )
         type("Trainer", (transformers.Trainer,), methods)(
             script.model,

@@ -108,7 +108,9 @@ class _DryRun:
     def _join(self) -> BuiltJob:
         server = self._server
         model = build_another(self._job, self._settings.seed, self._served.model)
-        if difference := first_difference(Layout(model).entries, server.model.layout.entries, "on the first call"):
+        if difference := first_difference(
+            server.model.layout.on(model).entries, server.model.layout.entries, "on the first call"
+        ):
             raise UsageError(f"the job's model() builds another model on each call: {difference}")
         source = JobSource(server.name, lambda **_: dataclasses.replace(self._job, model=lambda: model))
         built = BuiltJob(source, server.offer, self._settings, self._device)
@@ -207,8 +209,10 @@ def _step(built: BuiltJob, batch: Any, samples: int) -> tuple[Result, float]:
 
 def _describe_model(layout: Layout) -> str:
     parts = [f"{layout.size:,} trained weights ({format_bytes(4 * layout.size)} as fp32)"]
-    if layout.frozen:
-        parts.append(f"{sum(entry.size for entry in layout.frozen):,} frozen")
+    if layout.untrained:
+        parts.append(
+            f"{sum(entry.size for entry in layout.untrained):,} frozen" + ", which stay put" * bool(layout.base)
+        )
     if layout.buffers:
         parts.append(f"{format_bytes(sum(entry.nbytes for entry in layout.buffers))} of buffers")
     if tied := sum(entry.kind == "tied" for entry in layout.entries):

@@ -226,7 +226,7 @@ class Coordinator:
                 self._downlink.place(worker, None, 0)
                 self._membership.catch_up(worker, now)
             case messages.Changed():
-                if not len(body):
+                if message.drops_work:
                     self._membership.restart(worker, "frozen weights thawed on it", now)
                 self.lay_out_anew(keeps_round=True)
             case messages.Declare():

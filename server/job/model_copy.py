@@ -11,6 +11,7 @@ from gradwire.core.model.extra_state import ExtraState
 from gradwire.core.model.frozen import touched_by_modes
 from gradwire.core.model.layout import Layout, first_difference, move_model
 from gradwire.core.model.modes import enter_training_mode
+from gradwire.core.model.packed import is_packed
 from gradwire.core.tensors.transfer import on_gpu
 from gradwire.server.model.global_model import ModelValues
 
@@ -26,17 +27,17 @@ class ModelCopy:
 
     def follow(self, first: Layout) -> None:
         """Take the first model's layout. The frozen weights are held once, unless eval() may change them."""
-        self.layout = layout = Layout(self.model, {entry.name: entry.kind == "trained" for entry in first.entries})
+        self.layout = layout = first.on(self.model)
         if difference := first_difference(layout.entries, first.entries, "on the first call"):
             raise UsageError(f"the job's model() builds another model on each call: {difference}")
         for own in layout.tensors(layout.trained):
             own.data = own.data.clone()  # it may have been frozen, and so shared
         pairs, private = (
-            zip(layout.tensors(layout.frozen), first.tensors(first.frozen), strict=True),
+            zip(layout.tensors(layout.untrained), first.tensors(first.untrained), strict=True),
             touched_by_modes(layout),
         )
         self._private = []
-        for own, original in pairs:
+        for own, original in (pair for pair in pairs if not is_packed(pair[0])):
             own.data = original.data.clone() if id(own) in private else original.data
             self._private += [(own, original.data)] if id(own) in private else []
         move_model(self.model, self.device)

@@ -60,7 +60,7 @@ class Recomputer:
 
     def _build(self) -> ModelCopy:
         job, layout = self._job, self._model.layout
-        needed = _COPIES * 4 * layout.size + layout.pull_bytes(with_frozen=True)
+        needed = _COPIES * 4 * layout.size + layout.whole_bytes
         if needed > _MEMORY_SHARE * min(map(_free_bytes, (job.device, torch.device("cpu")))):
             raise MemoryError("there is no room for another copy of the model")
         return ModelCopy(job.definition, self._seed, layout, job.device)

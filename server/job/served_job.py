@@ -7,16 +7,18 @@ import logging
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from gradwire.algorithms.planning.planner import choose_mode
 from gradwire.core.errors import GradwireError, UsageError
-from gradwire.core.job.building import build_model
+from gradwire.core.job.building import build_model, copy_model
 from gradwire.core.job.bundle import Bundle, make_bundle
 from gradwire.core.job.datasets import Data, Fingerprint
 from gradwire.core.job.schedule import rate_factor
 from gradwire.core.job.source import JobSource, module_digests
 from gradwire.core.job.user_code import user_code
-from gradwire.core.model.layout import Layout, move_model
+from gradwire.core.model.layout import Layout, move_model, plain_name
+from gradwire.core.model.stand_in import placeholder
 from gradwire.core.model.weights import Weights
 from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.settings.declared import Settings
@@ -45,6 +47,7 @@ class ServedJob:
         self.validator: Validator | None = None
         self.bundle: Bundle | None = None
         self._modules: dict[str, str] = {}
+        self.has_whole_model = True
 
     @property
     def may_cache(self) -> bool:
@@ -61,6 +64,23 @@ class ServedJob:
             self._modules = module_digests(source.path, source.reads) | source.modules
             self.bundle = make_bundle(source, settings.ship or (), settings.no_ship or ())
         return stepper
+
+    def drop_base(self, layout: Layout, stepper: Stepper) -> Layout | None:
+        """The layout of the model without its base, unless something on the server may compute with that.
+
+        The model itself is left alone, since the job's code may hold it too.
+        """
+        is_needed = self._val or self.definition.export or not stepper.is_plain or not self.source.path
+        names = set(map(plain_name, self.model.state_dict()))
+        if is_needed or not layout.base or any(entry.name not in names for entry in layout.base):
+            return None
+        given: dict[int, Tensor] = {id(each): each for each in (*self.model.parameters(), *self.model.buffers())}
+        given |= {id(own): placeholder(e) for e, own in zip(layout.base, layout.tensors(layout.base), strict=True)}
+        try:
+            self.model, self.has_whole_model = copy_model(self.model, given), False
+        except UsageError:  # it holds a lock or the like
+            return None
+        return layout.on(self.model)
 
     def start_validator(self, layout: Layout) -> None:
         if self._val:

@@ -207,10 +207,9 @@ class GlobalModel:
         layout = self.layout
         self.weights.copy_to_model()
         layout.assign(layout.buffers, self.buffers)
-        given = {entry: value for entry in layout.frozen if (value := changed.get(entry.name)) is not None}
+        given = {entry: value for entry in layout.untrained if (value := changed.get(entry.name)) is not None}
         layout.assign(given, given.values())
-        is_trained = {entry.name: entry.kind == "trained" or entry.name in changed for entry in layout.entries}
-        weights = TrueWeights(Layout(layout.model, is_trained), self.true.device)
+        weights = TrueWeights(layout.training_also(changed), self.true.device)
         if self.stepper:
             self.stepper.train_also(weights)
         following = GlobalModel(weights, self.stepper)

@@ -7,6 +7,7 @@ import logging
 import psutil
 
 from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.model.base import Origin
 from gradwire.core.model.layout import Entry, read_tensors
 from gradwire.core.tensors.raw import DTYPES
 from gradwire.core.text import format_bytes, printable
@@ -41,8 +42,8 @@ class FirstModelUpload:
                     self._call_next()
             case messages.FirstModel() if peer == next(iter(self._proposals), None):
                 try:
-                    values = read_tensors(_checked(message.layout), body)
-                    self._setup.adopt(message.layout, values, message.is_adaptive, message.seed)
+                    values = read_tensors(_checked(message.layout, message.origin), body)
+                    self._setup.adopt(message.layout, values, message.is_adaptive, message.origin, message.seed)
                     log.info("the run trains the %s of the first script", printable(message.name))
                 except PeerError as error:
                     self._refuse(peer, str(error))
@@ -72,18 +73,23 @@ class FirstModelUpload:
         self._link.drop(peer, "its model was refused")
 
 
-def _checked(entries: list[Entry]) -> list[Entry]:
-    """Those that are not tied."""
+def _checked(entries: list[Entry], origin: Origin) -> list[Entry]:
+    """Those that the server is to hold."""
     own: dict[str, Entry] = {}
     for entry in entries:
         dtype = DTYPES.get(entry.dtype)
-        is_sound = dtype is not None and (entry.kind != "trained" or dtype.is_floating_point)
+        is_sound = dtype is not None and (entry.kind not in ("trained", "base") or dtype.is_floating_point)
         if (
             not is_sound
             or min(entry.shape, default=0) < 0
+            or entry.size >= 2**48
             or entry.name in own
             or (entry.kind == "tied") != (entry.tied_to in own)
         ):
             raise PeerError(f"the layout's {printable(entry.name)[:200]} is malformed")
         own |= {} if entry.kind == "tied" else {entry.name: entry}
-    return list(own.values())
+    held = {name for name, entry in own.items() if entry.is_held}
+    named = held | {entry.name for entry in entries if entry.tied_to in held}
+    if origin.adapter and not named >= set(origin.adapter.keys.values()):
+        raise PeerError("its adapter names a tensor that it has not sent")
+    return [entry for entry in own.values() if entry.is_held]

@@ -128,7 +128,7 @@ class Peers:
             self._link.raise_limit(peer, limits.payload_limit(2 * model.layout.pull_bytes()))
             self._link.send(peer, messages.WantView())
         elif (traffic := self._link.traffic(peer)) and (worker := coordinator.join(peer, request, clock.now(), guest)):
-            self._link.raise_limit(peer, limits.payload_limit(2 * model.layout.pull_bytes(with_frozen=True)))
+            self._link.raise_limit(peer, limits.payload_limit(2 * model.layout.whole_bytes))
             self.admitted[peer] = Connection(worker, traffic)
             if model.extra or model.attributes:
                 coordinator.outbox.send(peer, messages.Extra(model.attributes), [encode_batch(model.extra)])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradwire.core.model.base import Origin
 from gradwire.core.model.layout import Layout, move_model
 from gradwire.core.tensors.transfer import CPU
 from gradwire.server.storage.checkpoints import tensors_of
@@ -24,18 +25,18 @@ class FirstWeights:
     digest: str | None = None  # of the checkpoint's file, or else of the one that --init-from named
 
 
-def load_first_weights(layout: Layout, store: WeightStore, init_from: str | None) -> FirstWeights:
+def load_first_weights(layout: Layout, origin: Origin, store: WeightStore, init_from: str | None) -> FirstWeights:
     """Into the model, before an optimizer is built on it."""
     if found := store.find_checkpoint():
         path, state = found
-        layout = Layout(layout.model, dict.fromkeys(state["trained"], True))
+        layout = layout.training_also(state["trained"])
         store.restore_frozen(layout, state)
         stored = tensors_of(state)
         layout.assign(layout.trained, [stored[entry.name] for entry in layout.trained])
         return FirstWeights(layout, state, file_digest(path))
     if init_from:
-        load_weights(path := newest_weights(init_from), layout)
-        return FirstWeights(layout, digest=file_digest(path))
+        path = newest_weights(init_from)
+        return FirstWeights(load_weights(path, layout, origin.fingerprints), digest=file_digest(path))
     return FirstWeights(layout)
 
 
@@ -43,13 +44,13 @@ def place_model(layout: Layout, device: torch.device) -> torch.device:
     """Where the arithmetic runs. A hook may mix trained and frozen weights, so the whole model is there."""
     own = layout.tensors(layout.trained[:1])[0].device
     chosen = own if own.type == "cuda" else device if _is_worth_a_gpu(layout, device) else CPU
-    if chosen.type == "cuda":
+    if chosen.type == "cuda" and not layout.base:
         move_model(layout.model, chosen)
     return chosen
 
 
 def _is_worth_a_gpu(layout: Layout, device: torch.device) -> bool:
     """It must leave most of the memory to workers on the same card."""
-    if device.type != "cuda" or layout.size < _WEIGHTS_FOR_A_GPU:
+    if device.type != "cuda" or layout.base or layout.size < _WEIGHTS_FOR_A_GPU:
         return False
     return _COPIES_ON_A_GPU * 4 * layout.size < torch.cuda.mem_get_info(device)[0] / 4

@@ -49,7 +49,7 @@ class ReportedValidations(Upkeep):
             raise PeerError("the weights that it validated are not finite")
         if self._criterion.prefers(scored := _scored(event), self._best):
             values |= {entry.name: values[entry.tied_to] for entry in layout.entries if entry.tied_to in values}
-            state = {name: values.get(name, own) for name, own in model_state(layout.model).items()} | model.extra
+            state = {name: values.get(name, own) for name, own in model_state(layout).items()} | model.extra
             self._best = scored
             self._thread.submit(warn_on_failure, self._complaint, self._setup.store.write_best, state, layout, scored)
         self._tell(event)

@@ -70,7 +70,8 @@ class Runtime:
         self._is_feeding = False
         self._open_data(coordinator.ledger.restart_point)
         self._feeding = clock.executor(1, "feeder")
-        guard = Guard(setup.model, Recomputer(job, setup.model, setup.settings.seed) if job else None)
+        can_compute = job and job.has_whole_model
+        guard = Guard(setup.model, Recomputer(job, setup.model, setup.settings.seed) if job and can_compute else None)
         self.model_thread = thread = ModelThread(setup.model, guard, post)
         self.saver = Saver(setup, coordinator, thread, stats_state, post)
         validator = job.validator if job else None
@@ -111,10 +112,10 @@ class Runtime:
     def hear_of_change(self, message: messages.Changed, body: memoryview) -> None:
         """The first worker's values stand. Raises PeerError."""
         layout = self._setup.model.layout
-        entries = [entry for entry in layout.frozen if entry.name in set(message.names)]
-        if not entries or not all(tensor.is_floating_point() for tensor in layout.tensors(entries)):
+        entries = [entry for entry in layout.untrained if entry.name in set(message.names)]
+        if not entries or not all(entry.is_float for entry in entries):
             raise PeerError("it names no frozen weights that could be trained")
-        values = read_tensors(entries, body) if len(body) else []
+        values = read_tensors(entries, body) if len(body) or not all(entry.is_held for entry in entries) else []
         if not all(value.float().isfinite().all() for value in values):
             raise PeerError("its frozen weights are no longer finite")
         told = dict(zip((entry.name for entry in entries), values, strict=False))

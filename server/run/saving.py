@@ -71,12 +71,17 @@ class Saver(Upkeep):
         values = model.values(copy=False)
         model.weights.release()
         values.write_into(model.layout, model.extra_state)
-        store.write_model(model_state(model.layout.model) | values.extra, model.layout, now.rounds)
+        state = model_state(model.layout) | values.extra
+        store.write_model(state, model.layout, now.rounds)
         try:
             self._write(self._state(map_tensors(model.state_dict(), Tensor.cpu)), now.rounds, self._is_milestone(now))
-            store.drop_second_base(model.layout)
+            store.drop_second_copy(model.layout)
         except (OSError, GradwireError) as error:
             raise GradwireError(f"{store.model_path} is saved, but no checkpoint to resume from it: {error}") from error
+        try:
+            store.write_adapter(state, model.layout)
+        except OSError as error:
+            raise GradwireError(f"{store.model_path} is saved, but not the adapter beside it: {error}") from error
         return values
 
     def _copy(self) -> Continuation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwire.algorithms.planning.planner import choose_mode
 from gradwire.core.errors import GradwireError, UsageError
@@ -17,8 +18,11 @@ from gradwire.core.files import folder_bytes, remove
 from gradwire.core.job.bundle import Bundle
 from gradwire.core.job.datasets import Fingerprint
 from gradwire.core.job.source import JobSource
-from gradwire.core.model.layout import Entry, Layout, stand_in
+from gradwire.core.model.base import Origin, lay_out
+from gradwire.core.model.fingerprints import Fingerprints, fingerprints_of
+from gradwire.core.model.layout import Entry, Layout
 from gradwire.core.model.modes import enter_training_mode
+from gradwire.core.model.stand_in import stand_in
 from gradwire.core.settings.declared import DECLARED, Settings
 from gradwire.core.tensors.devices import pick_device
 from gradwire.core.tensors.transfer import on_gpu
@@ -32,7 +36,7 @@ from gradwire.server.run.first_weights import load_first_weights, place_model
 from gradwire.server.storage.manifest import Manifest
 from gradwire.server.storage.run_folder import RunFolder
 from gradwire.server.storage.stored_weights import check_savable
-from gradwire.server.storage.weight_store import WeightStore, has_large_base
+from gradwire.server.storage.weight_store import WeightStore, is_mostly_frozen
 
 _SMALL_MODEL_WEIGHTS = 2**24
 _NO_DATA = Fingerprint(None, 0, "")
@@ -60,18 +64,22 @@ class RunSetup:
         self.resumed_from: str | None = None  # the checkpoint's hash
         self._checkpoint: dict[str, Any] | None = None
         self._earlier_blocks = 0
+        self._fingerprints: Fingerprints = {}  # of all frozen tensors
         if earlier and earlier.has_job != source.has_job:
             was = "had a job: name it" if earlier.has_job else "was one of scripts: name no job"
             raise UsageError(f"cannot resume, because the run in {folder.path} {was}")
         if source.has_job:
             with on_gpu(self._device):
                 self.job = ServedJob(source, settings, self.epochs, self._device)
-                self._take_model(self.job.model)
+                enter_training_mode(self.job.model)
+                self._take_model(*lay_out(self.job.model, earlier.layout if earlier else ()))
+            if not self.job.has_whole_model:
+                gc.collect()  # modules refer to each other
             self.bundle = self.job.bundle
             return
         check_without_job(settings)
         if earlier and self.store.has_weights():  # or else the first worker brings them, as at the start
-            self.adopt(earlier.layout, None, earlier.recipe["optimizer"] != "SGD")
+            self.adopt(earlier.layout, None, earlier.recipe["optimizer"] != "SGD", earlier.origin)
 
     def review_bundle(self, review: Callable[[Bundle], Bundle]) -> None:
         self.bundle = review(self.bundle) if self.bundle else None
@@ -113,6 +121,7 @@ class RunSetup:
             settings.epochs,
             *seeds,
             self._has_script,
+            self._fingerprints,
         )
 
     def follow_blocks(self, earlier_blocks: int) -> None:
@@ -120,11 +129,17 @@ class RunSetup:
         self._earlier_blocks = earlier_blocks
 
     def adopt(
-        self, entries: Sequence[Entry], values: Sequence[Tensor] | None, is_adaptive: bool, seed: int = 0
+        self,
+        entries: Sequence[Entry],
+        values: Sequence[Tensor] | None,
+        is_adaptive: bool,
+        origin: Origin,
+        seed: int = 0,
     ) -> None:
         """A worker's model, of which the server has the tensors and no code."""
         with on_gpu(self._device):
-            self._take_model(stand_in(entries, values), "Adam" if is_adaptive else "SGD")
+            base = [entry.name for entry in entries if entry.kind == "base"]
+            self._take_model(Layout(stand_in(entries, values), base=base), origin, "Adam" if is_adaptive else "SGD")
         self.manifest.recipe.setdefault("script_seed", seed)
 
     def take_checkpoint(self) -> dict[str, Any] | None:
@@ -147,22 +162,25 @@ class RunSetup:
         except OSError as error:
             raise GradwireError(f"cannot write in the run folder {self.folder.path}: {error}") from None
 
-    def _take_model(self, module: nn.Module, optimizer: str = "") -> None:
-        job, earlier, as_built = self.job, self.folder.manifest, Layout(module)
+    def _take_model(self, as_built: Layout, origin: Origin, optimizer: str = "") -> None:
+        job, earlier = self.job, self.folder.manifest
         if not self.settings.threads and as_built.size < _SMALL_MODEL_WEIGHTS:
             torch.set_num_threads(1)  # idle threads spin, and take the cores of workers on the same machine
-        enter_training_mode(module)
         if earlier:
-            earlier.check_layout(as_built.entries)
-        first = load_first_weights(as_built, self.store, self.settings.init_from)
+            earlier.check_model(as_built.entries, origin)
+        first = load_first_weights(as_built, origin, self.store, self.settings.init_from)
         weights = TrueWeights(first.layout, place_model(first.layout, self._device))
         stepper = job.make_stepper(weights) if job else None
-        self.model = GlobalModel(weights, stepper)
+        if job and stepper and (lighter := job.drop_base(first.layout, stepper)):
+            stepper = job.make_stepper(weights := TrueWeights(lighter, weights.device))
+        self.model, layout = GlobalModel(weights, stepper), weights.layout
         self.settings = settings_for(stepper, self.settings) if stepper else self.settings
-        check_savable(module)
+        check_savable(layout.model)
         source_digest = None if first.checkpoint else first.digest
-        now = self._describe(as_built.entries, stepper.kind if stepper else optimizer, source_digest)
+        entries = as_built.entries if first.checkpoint else layout.entries
+        now = self._describe(entries, origin, stepper.kind if stepper else optimizer, source_digest)
         self.manifest = earlier.resumed_as(now) if earlier else now
+        self._fingerprints = self.manifest.origin.fingerprints | fingerprints_of(layout, layout.frozen)
         self._check_that_the_run_fits()
         if first.checkpoint:
             self.model.load_state_dict(first.checkpoint["coordinator"].pop("master"))
@@ -170,10 +188,10 @@ class RunSetup:
         elif source_digest:
             self.model.take_extra(self.model.extra_state.read())
         if job:
-            job.start_validator(first.layout)
+            job.start_validator(layout)
         self.has_model = True
 
-    def _describe(self, entries: list[Entry], optimizer: str, source_digest: str | None) -> Manifest:
+    def _describe(self, entries: list[Entry], origin: Origin, optimizer: str, source_digest: str | None) -> Manifest:
         job, earlier = self.job, self.folder.manifest
         recipe: dict[str, Any] = {"seed": self.settings.seed, "optimizer": optimizer}
         if job:
@@ -183,7 +201,7 @@ class RunSetup:
         else:
             recipe["is_for_scripts"], train, val = True, earlier.train if earlier else _NO_DATA, None
         described = {"train": train, "val": val, "recipe": recipe, "source_digest": source_digest}
-        return Manifest(id=self.run_id, settings=self.remembered, layout=entries, **described)  # type: ignore[arg-type]
+        return Manifest(id=self.run_id, settings=self.remembered, layout=entries, origin=origin, **described)  # type: ignore[arg-type]
 
     def _check_that_the_run_fits(self) -> None:
         settings, layout = self.settings, self.model.layout
@@ -195,6 +213,6 @@ class RunSetup:
         whole = layout.pull_bytes(with_frozen=True)
         needed = (settings.keep_checkpoints + 1 + milestones) * copies * layout.pull_bytes()
         needed += 3 * whole + whole - layout.pull_bytes()  # model.pt, best.pt, one being replaced; the frozen weights
-        needed -= has_large_base(layout) * 2 * (whole - layout.pull_bytes())
+        needed -= is_mostly_frozen(layout) * 2 * (whole - layout.pull_bytes())
         already = folder_bytes(self.folder.path) if self.folder.manifest else 0
         self.folder.check_room(max(0, needed - already), settings.max_disk, "this run, with its checkpoints,")

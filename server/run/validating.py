@@ -73,5 +73,5 @@ class Validations(Upkeep):
             )
         if self._criterion.prefers(result, setup.manifest.best) and values.trained.isfinite().all():
             validator.copy.load(values)  # out of eval mode again, as model.pt is
-            state = model_state(validator.copy.model)
+            state = model_state(validator.copy.layout)
             warn_on_failure("best.pt was not written", setup.store.write_best, state, self._model.layout, result)

@@ -9,11 +9,13 @@ import msgspec
 
 from gradwire.core.errors import UsageError
 from gradwire.core.job.datasets import Fingerprint, data_difference
+from gradwire.core.model.base import Origin
+from gradwire.core.model.fingerprints import differing
 from gradwire.core.model.layout import Entry, first_difference
 from gradwire.core.records import Validation
 from gradwire.protocol.messages import Dataset
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2  # 1 has no origin and no base, and reads as it is
 _THERE = "in the run to resume"
 
 
@@ -25,6 +27,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     train: Fingerprint
     val: Fingerprint | None
     recipe: dict[str, Any]  # batch size and the like
+    origin: Origin = Origin()
     source_digest: str | None = None
     attempts: int = 0
     best: Validation | None = None  # of best.pt, which may be newer than the last checkpoint
@@ -33,9 +36,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     def has_job(self) -> bool:
         return not self.recipe.get("is_for_scripts")
 
-    def check_layout(self, entries: Sequence[Entry]) -> None:
+    def check_model(self, entries: Sequence[Entry], origin: Origin) -> None:
         if difference := first_difference(entries, self.layout, _THERE):
             raise UsageError(f"cannot resume, because the model has changed: {difference}")
+        if names := differing(entries, origin.fingerprints, self.origin.fingerprints):
+            raise UsageError(f"cannot resume, because the frozen base has changed: {names[0]} has other values")
 
     def resumed_as(self, now: Manifest) -> Manifest:
         """Raises UsageError if that is another run."""
@@ -46,7 +51,10 @@ class Manifest(msgspec.Struct, kw_only=True):
             if ours and theirs and (difference := data_difference(ours, theirs, _THERE)):
                 raise UsageError(f"cannot resume, because the {role} dataset has changed: {difference}")
         digest = now.source_digest or self.source_digest
-        return msgspec.structs.replace(self, settings=now.settings, val=now.val or self.val, source_digest=digest)
+        origin = msgspec.structs.replace(now.origin, fingerprints=self.origin.fingerprints)
+        return msgspec.structs.replace(
+            self, format=RUN_FORMAT, origin=origin, settings=now.settings, val=now.val or self.val, source_digest=digest
+        )
 
     @property
     def shared(self) -> Dataset | None:

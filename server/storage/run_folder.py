@@ -18,7 +18,7 @@ from gradwire.server.storage.manifest import RUN_FORMAT, Manifest
 SUMMARY_FORMAT = 1
 LOCK_FILE = ".lock"
 _RUNS = Path("runs")
-_RUN_FILES = ("run.json", "summary.json", "model.pt", "best.pt", "metrics.jsonl", "checkpoints")
+_RUN_FILES = ("run.json", "summary.json", "model.pt", "best.pt", "adapter", "metrics.jsonl", "checkpoints")
 _SPARE_BYTES = 2**20  # for the summary and the last metrics
 
 
@@ -35,6 +35,15 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
         return msgspec.json.decode((folder / "summary.json").read_bytes(), type=dict[str, Any])
     except (OSError, msgspec.DecodeError):
         return None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Raises OSError or msgspec.DecodeError, and UsageError for a later format."""
+    path = folder / "run.json"
+    content = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+    if content.get("format") not in range(1, RUN_FORMAT + 1):
+        raise UsageError(f"{path} has format {content.get('format')}, and this gradwire reads {RUN_FORMAT}")
+    return msgspec.convert(content, Manifest)
 
 
 def is_served(folder: Path) -> bool:
@@ -115,13 +124,10 @@ class RunFolder:
     def _read_manifest(self, resume: bool) -> Manifest:
         if not resume:
             raise UsageError(f"{self.path} already holds a run: go on with --resume, or name another --out")
-        path = self.path / "run.json"
         try:
-            content = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-            if content.get("format") != RUN_FORMAT:
-                raise UsageError(f"{path} has format {content.get('format')}, and this gradwire reads {RUN_FORMAT}")
-            return msgspec.convert(content, Manifest)
+            return read_manifest(self.path)
         except (OSError, msgspec.DecodeError) as error:
+            path = self.path / "run.json"
             raise UsageError(f"cannot resume from {path}: {error}; --init-from can still use its weights") from None
 
 

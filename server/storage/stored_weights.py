@@ -15,22 +15,45 @@ from torch import Tensor, nn
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.files import replacing
 from gradwire.core.job.user_code import user_code
+from gradwire.core.model.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter
 from gradwire.core.model.extra_state import ExtraState
+from gradwire.core.model.fingerprints import Fingerprints, differing, fingerprint_of
 from gradwire.core.model.layout import Layout, plain_name
+from gradwire.core.model.packed import is_packed
 from gradwire.server.storage.checkpoints import FROZEN_FILE, tensors_of
 from gradwire.server.storage.state_file import SUFFIX, read_state
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "module", "net")
 
 
-def model_state(model: nn.Module) -> dict[str, Any]:
+def model_state(layout: Layout) -> dict[str, Any]:
+    """Without the base, and what its quantisation keeps beside it."""
+    base = {entry.name for entry in layout.base}
+    base |= {entry.name for entry in layout.entries if entry.tied_to in base}
+    known, of_base = {entry.name for entry in layout.entries}, {name.rpartition(".")[0] for name in base}
     on_cpu: dict[tuple[Any, ...], Tensor] = {}  # so that tied tensors are stored once
     state = {}
-    for name, value in model.state_dict().items():
+    for name, value in ((plain_name(name), value) for name, value in layout.model.state_dict().items()):
+        if name in base or (name not in known and _is_beside(name, base, of_base)):
+            continue
         if isinstance(value, Tensor) and not value.is_cpu:
             value = on_cpu.setdefault((value.data_ptr(), value.shape, value.dtype), value.cpu())
-        state[plain_name(name)] = value
+        state[name] = value
     return state
+
+
+def _is_beside(name: str, tensors: set[str], modules: set[str]) -> bool:
+    owner, _, last = name.rpartition(".")
+    return last != "_extra_state" and (owner in modules or bool({owner, owner.rpartition(".")[0]} & tensors))
+
+
+def save_adapter(adapter: Adapter, state: Mapping[str, Any], layout: Layout, folder: Path) -> None:
+    tensors = adapter.tensors(state, [entry.name for entry in (*layout.trained, *layout.buffers)])
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / CONFIG_FILE) as partial:
+        partial.write_text(adapter.config, encoding="utf-8")
+    with replacing(folder / WEIGHTS_FILE) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
 def check_savable(model: nn.Module) -> None:
@@ -55,8 +78,11 @@ def save_model(state: Mapping[str, Any], path: Path) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
 
 
-def load_weights(path: Path, layout: Layout) -> None:
-    """Fill the model from a state dict or a checkpoint. Frozen weights that it leaves out may lie beside it."""
+def load_weights(path: Path, layout: Layout, base: Fingerprints) -> Layout:
+    """Fill the model from a state dict or a checkpoint. Frozen weights that it leaves out may lie beside it.
+
+    Where it has other values than the base, no worker has those. The layout that it returns lets them travel.
+    """
     try:
         stored = _state_dict_in(read_tensors(path), layout, path)
     except GradwireError:
@@ -66,22 +92,28 @@ def load_weights(path: Path, layout: Layout) -> None:
     for entry in layout.entries:
         if entry.kind == "tied" and entry.name in stored:
             stored.setdefault(entry.tied_to, stored[entry.name])
-    entries = [entry for entry in layout.entries if entry.kind != "tied"]
+    entries = [entry for entry in layout.entries if entry.is_held]
     if any(entry.name not in stored for entry in entries):
         run = path.parent.parent if path.suffix == SUFFIX else path.parent
-        stored = {**(stored_base(run) if (run / "run.json").exists() else {}), **stored}
+        stored = {**(stored_frozen(run) if (run / "run.json").exists() else {}), **stored}
     if not any(entry.name in stored for entry in layout.frozen):  # an adapter alone, for the job's own base
         entries = [entry for entry in entries if entry.kind != "frozen"]
-    for entry in entries:
+    of_base = [entry for entry in layout.base if entry.name in stored]
+    for entry in (*entries, *of_base):
         if entry.name not in stored:
             raise UsageError(f"--init-from: {path} has no {entry.name}")
         if (shape := tuple(stored[entry.name].shape)) != entry.shape:
             raise UsageError(f"--init-from: {entry.name} is {list(shape)} in {path} and {list(entry.shape)} in the job")
+    replaced = differing(of_base, base, {entry.name: fingerprint_of(stored[entry.name]) for entry in of_base})
+    entries += [entry for entry in of_base if entry.name in replaced]
+    if packed := [entry.name for entry, own in zip(entries, layout.tensors(entries), strict=True) if is_packed(own)]:
+        raise UsageError(f"--init-from: {path} has another {packed[0]}, which is quantised or offloaded in the job")
     layout.assign(entries, [stored[entry.name] for entry in entries])
     ExtraState(layout.model).write(stored)
+    return Layout(layout.model, base=[entry.name for entry in layout.base if entry.name not in replaced])
 
 
-def stored_base(run: Path) -> Mapping[str, Tensor]:
+def stored_frozen(run: Path) -> Mapping[str, Tensor]:
     """Where a run keeps its frozen weights: beside its checkpoints, or else in model.pt."""
     found = [path for path in (run / "checkpoints" / FROZEN_FILE, run / "model.pt") if path.exists()]
     return {} if not found else read_state(found[0]) if found[0].suffix == SUFFIX else read_tensors(found[0])

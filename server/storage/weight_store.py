@@ -29,12 +29,12 @@ from gradwire.core.tensors.tree import flatten
 from gradwire.server.storage.checkpoints import FROZEN_FILE, newest_first, prune, read_newest, store
 from gradwire.server.storage.run_folder import RunFolder, read_summary
 from gradwire.server.storage.state_file import DamagedError, write_state
-from gradwire.server.storage.stored_weights import file_digest, read_tensors, save_model, stored_base
+from gradwire.server.storage.stored_weights import file_digest, read_tensors, save_adapter, save_model, stored_frozen
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-_LEAST_BASE_BYTES, _LEAST_BASE_RATIO = 2**20, 4
+_LEAST_FROZEN_BYTES, _LEAST_FROZEN_RATIO = 2**20, 4
 _FULL = (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 
@@ -50,10 +50,14 @@ def newest_weights(given: str) -> Path:
     return path / "best.pt" if not model.exists() and (path / "best.pt").exists() else model
 
 
-def has_large_base(layout: Layout) -> bool:
-    """Whether the frozen weights dwarf the rest, as under LoRA. The run folder then holds them once."""
+def adapter_folder(run: Path, is_best: bool) -> Path:
+    return run / "adapter" / "best" if is_best else run / "adapter"
+
+
+def is_mostly_frozen(layout: Layout) -> bool:
+    """Whether the frozen weights dwarf the rest, as under a small LoRA. The run folder then holds them once."""
     frozen = sum(entry.nbytes for entry in layout.frozen)
-    return frozen >= max(_LEAST_BASE_BYTES, _LEAST_BASE_RATIO * layout.pull_bytes())
+    return frozen >= max(_LEAST_FROZEN_BYTES, _LEAST_FROZEN_RATIO * layout.pull_bytes())
 
 
 class WeightStore:
@@ -62,7 +66,7 @@ class WeightStore:
         self.model_path: Path | None = None  # once the last weights are saved, wherever that is
         self.gives_up = threading.Event()  # ends the wait for a full disk
         self._model_digest: str | None = None  # of a model.pt that the run has caught up with
-        self._is_base_stored = self._is_model_ahead = False
+        self._is_frozen_stored = self._is_model_ahead = False
 
     @property
     def _checkpoints(self) -> Path:
@@ -88,11 +92,11 @@ class WeightStore:
     def restore_frozen(self, layout: Layout, state: Mapping[str, Any]) -> None:
         if not layout.frozen:
             return
-        stored, expected = stored_base(self._folder.path), state.get("frozen_digest")
+        stored, expected = stored_frozen(self._folder.path), state.get("frozen_digest")
         names = [entry.name for entry in layout.frozen]
         if stored.keys() >= set(names) and expected in (None, digest(stored[name] for name in names)):
             layout.assign(layout.frozen, [stored[name] for name in names])
-            self._is_base_stored = (self._checkpoints / FROZEN_FILE).exists() or not self._is_model_ahead
+            self._is_frozen_stored = (self._checkpoints / FROZEN_FILE).exists() or not self._is_model_ahead
         elif layout.frozen_digest() != expected:
             raise UsageError(
                 f"cannot resume: the run's frozen weights were in {self._folder.path / 'model.pt'} or "
@@ -112,7 +116,7 @@ class WeightStore:
     def write_checkpoint(self, state: dict[str, Any], layout: Layout, rounds: int, is_milestone: bool) -> Path:
         base = (
             {}
-            if self._is_base_stored
+            if self._is_frozen_stored
             else dict(zip((e.name for e in layout.frozen), layout.tensors(layout.frozen), strict=True))
         )
         size = sum(tensor.nbytes for tensor in (*flatten(state)[1], *base.values()))
@@ -120,14 +124,15 @@ class WeightStore:
         self._checkpoints.mkdir(exist_ok=True)
         if base:
             write_state(self._checkpoints / FROZEN_FILE, base)
-        self._is_base_stored = True
+        self._is_frozen_stored = True
         marks = {"model_digest": self._model_digest, "is_last": self.model_path is not None}
         path = store(self._checkpoints, state | marks, rounds, is_milestone)
         prune(self._checkpoints, rounds, self._settings.keep_checkpoints)
         return path
 
     def write_best(self, state: Mapping[str, Any], layout: Layout, scored: Validation) -> None:
-        if has_large_base(layout):
+        whole = state
+        if is_mostly_frozen(layout):
             frozen = {entry.name for entry in layout.frozen}
             frozen |= {entry.name for entry in layout.entries if entry.tied_to in frozen}
             state = {name: value for name, value in state.items() if name not in frozen}
@@ -137,6 +142,12 @@ class WeightStore:
         assert self._folder.manifest
         self._folder.manifest.note_best(scored)
         self._folder.save_manifest()
+        self.write_adapter(whole, layout, is_best=True)
+
+    def write_adapter(self, state: Mapping[str, Any], layout: Layout, is_best: bool = False) -> None:
+        """If the model has one."""
+        if self._folder.manifest and (adapter := self._folder.manifest.origin.adapter):
+            save_adapter(adapter, state, layout, adapter_folder(self._folder.path, is_best))
 
     def read_best(self) -> Mapping[str, Any] | None:
         path = self._folder.path / "best.pt"
@@ -159,12 +170,12 @@ class WeightStore:
             if error.errno not in _FULL or self.gives_up.wait(_RETRY_SECONDS):
                 raise GradwireError(f"cannot save the run in {self._folder.path} or elsewhere: {error}") from error
         self._model_digest = file_digest(home)
-        if has_large_base(layout) and {entry.name for entry in layout.frozen} <= state.keys():
-            self._is_base_stored = True
+        if is_mostly_frozen(layout) and {entry.name for entry in layout.frozen} <= state.keys():
+            self._is_frozen_stored = True
 
-    def drop_second_base(self, layout: Layout) -> None:
+    def drop_second_copy(self, layout: Layout) -> None:
         """After the last checkpoint. model.pt then holds the frozen weights for it."""
-        if has_large_base(layout) and self._folder.manifest and layout.entries == self._folder.manifest.layout:
+        if is_mostly_frozen(layout) and self._folder.manifest and layout.entries == self._folder.manifest.layout:
             remove_if_free(self._checkpoints / FROZEN_FILE)
 
     def _try_at_home(self, state: Mapping[str, Any], rounds: int) -> OSError | None:

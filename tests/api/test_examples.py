@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+from gradwire.cli.main import main
 from gradwire.core.job.source import open_job
 from gradwire.jobs.fashion import DEBIAN_FOLDER
 from harness import ROOT, Cluster, free_port, read_model, train
@@ -59,7 +60,8 @@ def test_fine_tuning_exports_what_the_libraries_load_back(lora):
     folder = Path(summary["folder"])
     loader = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
     model = loader.from_pretrained(folder / "pretrained")
-    torch.testing.assert_close(dict(model.state_dict()), read_model(folder), rtol=0, atol=0)
+    assert main(["export", str(folder)]) == 0
+    torch.testing.assert_close(dict(model.state_dict()), torch.load(folder / "whole.pt"), rtol=0, atol=0)
     assert transformers.AutoTokenizer.from_pretrained(folder / "pretrained")("a test") == tokenizer("a test")
     if lora:
         assert summary["weights"] == 6 * 4 * (768 + 2304)

@@ -33,6 +33,7 @@ FLAGS = {
         --threads --up --ship --no-ship""",
     "status": "--json --server --timeout --token",
     "report": "--out",
+    "export": "--base --best --merge --out",
     "token": "",
     "wizard": "",
     "estimate": """--arg --config --device --down --epochs --here --json --link --local-data --local-steps --max-time

@@ -22,7 +22,7 @@ from gradwire.core.text import printable
 from gradwire.protocol.messages import JobOffer, Offer
 from gradwire.worker.job.engine import Engine, Result, TorchEngine
 from gradwire.worker.job.samples import SampleCache, Samples
-from gradwire.worker.offers import layout_as_offered
+from gradwire.worker.offers import OwnModel
 from gradwire.worker.sync.replica import Replica
 
 EngineMaker = Callable[["BuiltJob"], Engine]
@@ -44,7 +44,7 @@ class BuiltJob:
     ) -> None:
         offered = job_in(offer)
         self.offer, self.seed, self.settings, self.device = offer, offered.seed, settings, device
-        self.job, layout = build_as_offered(source, offer, settings, device)
+        self.job, self.own, layout = build_as_offered(source, offer, settings, device)
         self.model, self.replica = layout.model, Replica(Weights(layout, device))
         self.stepper = Stepper(self.job, self.model, self.replica.weights)
         self.scaler = Scaler()
@@ -87,7 +87,7 @@ class BuiltJob:
         """Whether it is of this run and job. If they have come to train more, the optimizer keeps its state."""
         if offer.promoted == self.offer.promoted or (offer.run_id, offer.job) != (self.offer.run_id, self.offer.job):
             return offer == self.offer
-        layout = layout_as_offered(self.model, offer, is_rejoining=True)
+        layout = self.own.layout_as_offered(offer)
         self.offer, self.replica = offer, Replica(Weights(layout, self.device))
         self.stepper.train_also(self.replica.weights)
         self.engine = self._make_engine(self)
@@ -100,7 +100,9 @@ def job_in(offer: Offer) -> JobOffer:
     return offer.job
 
 
-def build_as_offered(source: JobSource, offer: Offer, settings: Settings, device: torch.device) -> tuple[Job, Layout]:
+def build_as_offered(
+    source: JobSource, offer: Offer, settings: Settings, device: torch.device
+) -> tuple[Job, OwnModel, Layout]:
     offered = job_in(offer)
     if source.path and (offered.digest not in ("", source.digest) or source.differing_module(offered.modules)):
         source = source.reloaded()  # it may have been brought up to date since
@@ -114,14 +116,14 @@ def build_as_offered(source: JobSource, offer: Offer, settings: Settings, device
         job = source.build(offered.args)
     except UsageError as error:
         raise JobDiffersError(f"{file_problem}: {error}") if is_other_file else error from None
-    model = move_model(build_model(job, offered.seed), device)
+    own = OwnModel(move_model(build_model(job, offered.seed), device))
     try:
-        layout = layout_as_offered(model, offer)
+        layout = own.layout_as_offered(offer)
     except JobDiffersError as error:
         raise JobDiffersError(f"{error}; {file_problem}") if is_other_file else error from None
     if is_other_file and not settings.ignore_job_hash:
         raise JobDiffersError(f"{file_problem}; copy it again, or join with --ignore-job-hash")
-    return job, layout
+    return job, own, layout
 
 
 def _verified_copy(job: Job, offered: JobOffer) -> Data:

@@ -84,7 +84,7 @@ class _Share:
         self._ranks.copy_from_leader(self._weights.pieces)
         self._weights.copy_to_model()
         self._ranks.copy_from_leader(layout.tensors(layout.buffers))
-        for tensor in layout.tensors(layout.frozen) if with_frozen else ():
+        for tensor in layout.tensors(layout.following) if with_frozen else ():
             self._ranks.copy_from_leader([tensor])  # one by one, since they may fill most of the memory
 
     def compute(self, batch: Any, samples: int, seed: int) -> Outcome:
@@ -228,7 +228,7 @@ def follow(ranks: Ranks, source: JobSource, settings: Settings) -> None:
 
 
 def _build_share(ranks: Ranks, source: JobSource, settings: Settings, offer: Offer) -> _Share:
-    job, layout = build_as_offered(source, offer, settings, ranks.device)
+    job, _, layout = build_as_offered(source, offer, settings, ranks.device)
     weights = Weights(layout, ranks.device)
     return _Share(ranks, weights, TorchEngine(job, weights, ranks.device, settings))
 

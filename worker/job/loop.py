@@ -97,6 +97,7 @@ class Worker(LoopHooks):
             self._forget_job()
             self._built = BuiltJob(self._source, offer, self._settings, self._device, self._make_engine)
         self.replica, self._inspector = self._built.replica, Inspector(self._built)
+        self.other_precision = self._built.own.other_precision
         self._steps = Steps(self._built, self._inspector)
         return 0
 

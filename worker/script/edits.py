@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.model.edits import TensorEdit, describe_edit, encode_edit, zeroing
-from gradwire.core.tensors.raw import digest, raw_bytes
+from gradwire.core.tensors.raw import digest
 from gradwire.protocol.messages import SKETCH_WIDTH, Edit
 from gradwire.worker.script.mirror import Mirror
 from gradwire.worker.session import Proposal
@@ -60,7 +60,7 @@ class Edits:
             _add_to_sketch(sketch, name, after.double() - before)
         # After a load, the running statistics belong to the weights.
         is_load = 2 * sum(len(each.values) for each in tensors) > 4 * layout.size
-        buffers = [bytes(raw_bytes(each)) for each in layout.tensors(layout.buffers)] if is_load else []
+        buffers = layout.bytes_of(layout.buffers) if is_load else []
         payload, self._count = encode_edit(tensors), self._count + 1
         message = Edit(
             id=self._count,

@@ -8,10 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from gradwire.core.errors import UsageError
-from gradwire.core.model.layout import Layout
 from gradwire.core.records import MAX_METRICS, without_split
 from gradwire.core.tensors import transfer
-from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.protocol.messages import LARGEST, Validated
 from gradwire.worker.script.watching.losses import SeenLosses
 
@@ -58,8 +56,3 @@ def validation_report(loss: Any, metrics: Mapping[str, Any]) -> Validated | None
             raise UsageError(f"report_validation(): {name} must be one number, not a {type(value).__name__}") from None
     finite = {name: value for name, value in figures.items() if abs(value) < LARGEST}
     return Validated(finite.pop("loss"), dict(list(finite.items())[:MAX_METRICS])) if "loss" in finite else None
-
-
-def weights_in(layout: Layout) -> list[Buffer]:
-    """Copies, since the loop goes on while they travel."""
-    return [bytes(raw_bytes(tensor)) for tensor in layout.tensors([*layout.trained, *layout.buffers])]

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.errors import GradwireError, PeerError, RunFailedError, UsageError
+from gradwire.core.model.base import Origin, lay_out
 from gradwire.core.model.layout import Entry, Layout, read_tensors
 from gradwire.core.optimizers.rates import is_adaptive
 from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.worker.hooks import LoopHooks
-from gradwire.worker.offers import layout_as_offered
+from gradwire.worker.offers import OwnModel
 from gradwire.worker.script.mirror import Mirror
 from gradwire.worker.script.optimizers import Optimizers
 from gradwire.worker.script.watching.sleep import SleepWatch
@@ -39,6 +40,7 @@ class ScriptHooks(LoopHooks):
     def __init__(self, model: nn.Module, optimizers: Optimizers, server: str) -> None:
         self._layout, self._optimizers, self._server = Layout(model), optimizers, server
         self.device = self._layout.tensors(self._layout.trained[:1])[0].device
+        self._own, self._origin = OwnModel(model), Origin()
         self.offer: messages.Offer | None = None
         self.mirror: Mirror | None = None
         self.final_weights: tuple[list[Entry], list[Tensor]] | None = None
@@ -55,18 +57,21 @@ class ScriptHooks(LoopHooks):
                 "the server has come back with another run; unless this one has ended, start it with --resume"
             )
         if not offer.layout:
+            self._layout, self._origin = lay_out(self._own.model)
+            self._own.note_fingerprints(self._origin.fingerprints)
             return self._layout.pull_bytes(with_frozen=True)
         if self.offer is None or offer.layout != self.offer.layout:
-            self.mirror = Mirror(layout_as_offered(self._layout.model, offer, self.offer is not None), self._optimizers)
+            self.mirror = Mirror(self._own.layout_as_offered(offer), self._optimizers)
+            self.other_precision = self._own.other_precision
             self.replica = Replica(self.mirror, defers_buffers=True)
         self.offer, self.unscaled = offer, unknown_among(self._optimizers.known)
         return 0
 
     def first_model(self) -> tuple[messages.FirstModel, list[Buffer]]:
         layout, name = self._layout, type(self._layout.model).__name__[: limits.MAX_NAME_LENGTH]
-        tensors = layout.tensors(entry for entry in layout.entries if entry.kind != "tied")
+        tensors = layout.tensors(entry for entry in layout.entries if entry.is_held)
         first = messages.FirstModel(
-            name, layout.entries, is_adaptive(self._optimizers.given), torch.initial_seed() % 2**63
+            name, layout.entries, is_adaptive(self._optimizers.given), torch.initial_seed() % 2**63, self._origin
         )
         return first, [raw_bytes(tensor) for tensor in tensors]
 
@@ -101,7 +106,7 @@ class ScriptHooks(LoopHooks):
     def on_end(self, end: messages.End, body: memoryview) -> None:
         if not end.tensors or self.replica is None:
             raise RunFailedError(f"the run ended while this script was not in it; {_ENDED}")
-        by_name = {entry.name: entry for entry in self._layout.entries}
+        by_name = {entry.name: entry for entry in self.replica.layout.entries if entry.is_held}
         if not by_name.keys() >= set(end.tensors):
             raise PeerError("the final weights name a tensor that the model does not have")
         entries = [by_name[name] for name in end.tensors]

@@ -23,7 +23,7 @@ from gradwire.protocol.messages import LARGEST, MARKED_STEPS, Finished, Lease, O
 from gradwire.worker.client import Client
 from gradwire.worker.script.data.randomness import OwnShuffles
 from gradwire.worker.script.data.reader import Reader, Share
-from gradwire.worker.script.figures import StepFigures, validation_report, weights_in
+from gradwire.worker.script.figures import StepFigures, validation_report
 from gradwire.worker.script.joining import ScriptHooks
 from gradwire.worker.script.optimizers import Optimizers
 from gradwire.worker.script.progress import Progress, WarmUp
@@ -132,7 +132,8 @@ class Loop:
         if (report := validation_report(loss, metrics)) and mirror:
             with self._between_steps():
                 self._sharing.share_edits(self._steps)
-                self.client.report_validation(report, lambda: weights_in(mirror.layout))
+                layout = mirror.layout
+                self.client.report_validation(report, lambda: layout.bytes_of([*layout.trained, *layout.buffers]))
                 self._sharing.hold()
 
     def shares(self) -> Generator[Share]:
@@ -344,5 +345,5 @@ def _mark_of(gradients: Sequence[Tensor | None]) -> float:
     starts = [each.flatten()[:_MARKED_VALUES].float() for each in gradients if each is not None and not each.is_sparse]
     if not starts:
         return 0.0
-    values = torch.cat(starts)
+    values = torch.cat([each.to(starts[0].device) for each in starts])
     return float((values @ torch.arange(len(values), device=values.device).sin()).nan_to_num(0.0, 0.0, 0.0))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.model.layout import Layout
-from gradwire.core.tensors.raw import copy_into, raw_bytes, same_bits
+from gradwire.core.tensors.raw import copy_into, same_bits
 from gradwire.core.tensors.transfer import to_device, to_host
 
 Changed = tuple[list[int], bytes]
@@ -36,13 +36,14 @@ class Buffers:
 
         def changed() -> Changed:
             indices = [index for index, (new, old) in enumerate(pairs) if new is not old and not same_bits(new, old)]
-            return indices, b"".join(raw_bytes(to_host(pairs[index][0])) for index in indices)
+            entries = [self._layout.buffers[index] for index in indices]
+            return indices, b"".join(self._layout.bytes_of(entries, (to_host(pairs[index][0]) for index in indices)))
 
         return changed
 
     def update_view(self, values: dict[int, Tensor]) -> None:
         for index, value in values.items():
-            self.view[index] = to_device(value, self.view[index].device)
+            self.view[index] = to_device(value.to(self.view[index].dtype), self.view[index].device)
         self._newer.update(values)
 
     @torch.no_grad()

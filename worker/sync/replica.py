@@ -366,20 +366,20 @@ class Replica:
 
     def differing(self, contents: memoryview) -> list[int]:
         """The tensors to pull, given a digest of each."""
-        held = self._pulled_tensors()
-        if len(contents) != DIGEST_BYTES * len(held):
+        if len(contents) != DIGEST_BYTES * len(self.layout.pulled):
             raise PeerError("a pull's contents do not fit the model's tensors")
-        return [i for i, own in enumerate(digests(held)) if own != contents[i * DIGEST_BYTES : (i + 1) * DIGEST_BYTES]]
+        held = self._pulled_tensors()
+        pairs = zip(held, digests(held.values()), strict=True)
+        return [i for i, own in pairs if own != contents[i * DIGEST_BYTES : (i + 1) * DIGEST_BYTES]]
 
     @torch.no_grad()
     def load(self, pull: Pull, body: memoryview) -> bool:
         """Whether the view now has the server's checksum."""
-        layout = self.layout
-        if any(index >= len(layout.pulled) for index in pull.tensors):
+        layout, held = self.layout, self._pulled_tensors()
+        if not held.keys() >= set(pull.tensors):
             raise PeerError("a pull names a tensor that the model does not have")
         if len(body) != sum(layout.pulled[index].nbytes for index in pull.tensors):
             raise PeerError("a pull's size does not fit the model's tensors")
-        held = self._pulled_tensors()
         for index in pull.tensors:  # one by one, since together they may fill the memory
             entry = layout.pulled[index]
             copy_into(held[index], read_tensors([entry], body[: entry.nbytes])[0])
@@ -392,5 +392,8 @@ class Replica:
         self.version = pull.version if self.view.checksum() == pull.checksum else None
         return self.version is not None
 
-    def _pulled_tensors(self) -> list[Tensor]:
-        return [*self.layout.split(self.view.flat), *self.buffers.view, *self.layout.tensors(self.layout.frozen)]
+    def _pulled_tensors(self) -> dict[int, Tensor]:
+        """By their place in the layout's `pulled`."""
+        layout, following = self.layout, set(self.layout.following)
+        tensors = [*layout.split(self.view.flat), *self.buffers.view, *layout.tensors(layout.frozen)]
+        return {i: tensors[i] for i, entry in enumerate(layout.pulled) if entry.kind != "frozen" or entry in following}

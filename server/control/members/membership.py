@@ -89,6 +89,9 @@ class Membership:
             peer, messages.Welcome(name, identity.incarnation, worker.cursor.version, loop.index, *standing)
         )
         self._outbox.add(events.WorkerChanged(name, "joining", person=guest or msgspec.UNSET))
+        if request.other_precision:
+            text = f"{name} holds the same frozen weights {printable(request.other_precision)}, and trains along."
+            self._outbox.add(events.Notice(Finding("precision", text, name)))
         return worker
 
     def remove(self, peer: int, reason: str) -> None:
