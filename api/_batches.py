@@ -11,16 +11,21 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gradwire.core.errors import UsageError
 from gradwire.worker.script.data.sources import Cut, Shuffled, without_accelerate
-from gradwire.worker.script.loop import Loop
+from gradwire.worker.script.group.starting import AnyLoop
 
 
 class Batches:
-    def __init__(self, loop: Loop | None, loader: Any) -> None:
+    def __init__(self, loop: AnyLoop | None, loader: Any) -> None:
         self._loop, self._loader = loop, loader
 
     @classmethod
     def of(
-        cls, loop: Loop | None, data: Any, size: int | None, collate: Callable[[list[Any]], Any] | None, drop_last: bool
+        cls,
+        loop: AnyLoop | None,
+        data: Any,
+        size: int | None,
+        collate: Callable[[list[Any]], Any] | None,
+        drop_last: bool,
     ) -> Batches:
         kind, is_indexed = type(data).__name__, hasattr(data, "__len__") and hasattr(data, "__getitem__")
         if isinstance(data, DataLoader) and (size or collate or drop_last):
@@ -48,7 +53,7 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         return self._shared(self._loop) if self._loop else iter(self._loader)
 
-    def _shared(self, loop: Loop) -> Iterator[Any]:
+    def _shared(self, loop: AnyLoop) -> Iterator[Any]:
         loader, prepare = without_accelerate(self._loader)
         is_accelerated = loader is not self._loader
         loop.reader.use(loader, Cut(is_told_to_share=True, needs_last=is_accelerated), loop.offer)

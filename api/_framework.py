@@ -20,7 +20,8 @@ from gradwire._join import checked_size, chosen_settings, given_index, joined
 from gradwire.core.errors import UsageError
 from gradwire.core.records import without_split
 from gradwire.core.tensors.tree import first_length
-from gradwire.worker.script.loop import Loop
+from gradwire.worker.script.group.ranks import Ranks, has_ranks
+from gradwire.worker.script.group.starting import AnyLoop
 
 
 class FrameworkCallback:
@@ -46,7 +47,7 @@ class FrameworkCallback:
     def __init__(self, *, batch_size: int | None = None, **settings: Any) -> None:
         chosen_settings(type(self).__name__, settings)
         self._batch_size, self._settings = None if batch_size is None else checked_size(batch_size), settings
-        self._loop: Loop | None = None
+        self._loop: AnyLoop | None = None
         self._block = contextlib.ExitStack()
         self._changes = contextlib.ExitStack()  # to the framework's objects; they last until it has stopped
         self._index = 0
@@ -88,7 +89,10 @@ class FrameworkCallback:
     @contextlib.contextmanager
     def _resuming(self, folder: Path, find: Callable[[Path], str | None]) -> Iterator[str | None]:
         """This copy's own checkpoint, where the script names the first copy's."""
-        with own_checkpoint(folder, find, given_index()) as (path, self._resumed_index):
+        ranks = Ranks() if has_ranks() else None  # which would else take those of different copies
+        is_asked = not ranks or ranks.is_leader
+        with own_checkpoint(folder, find, given_index()) if is_asked else contextlib.nullcontext() as found:
+            path, self._resumed_index = ranks.from_leader(found, tuple[str | None, int | None]) if ranks else found  # type: ignore[misc]
             yield path
 
     def _report_validation(self, figures: Mapping[str, Any]) -> None:

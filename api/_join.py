@@ -11,26 +11,28 @@ from torch import Tensor, nn
 
 from gradwire._batches import Batches
 from gradwire.core.errors import UsageError
-from gradwire.core.optimizers.building import check_holdings, unnested
+from gradwire.core.optimizers.building import unnested
 from gradwire.core.optimizers.rates import is_optimizer
 from gradwire.core.settings.config import gather_settings
 from gradwire.core.settings.declared import Settings
 from gradwire.launch.scripts import INDEX_VARIABLE, KEYWORDS, script_settings, supervised_script
 from gradwire.worker.script.figures import validation_report
-from gradwire.worker.script.loop import Loop
+from gradwire.worker.script.group.ranks import without_wrapper
+from gradwire.worker.script.group.starting import AnyLoop, start_loop
+from gradwire.worker.script.loop import LoopShape
 from gradwire.worker.script.schedule import checked_schedulers
 
 
 class Run:
     """What `join` gives its block."""
 
-    def __init__(self, loop: Loop | None) -> None:
+    def __init__(self, loop: AnyLoop | None) -> None:
         self._loop = loop
 
     @property
     def index(self) -> int:
         """0, 1, ...: tells the loops of one run apart. It is 0 for a script that trains alone."""
-        return (self._loop.client.index or 0) if self._loop else 0
+        return self._loop.index if self._loop else 0
 
     def batches(
         self,
@@ -96,16 +98,11 @@ def joined(
     if "server" not in chosen:
         yield Run(None)
         return
-    check_holdings(optimizers, whole)
-    if any(
-        type(part).__name__.endswith(("DistributedDataParallel", "FullyShardedDataParallel"))
-        for part in whole.modules()
-    ):
-        raise UsageError(
-            "join() cannot share a model that torch.distributed also syncs: run one plain loop for each GPU"
-        )
-    settings, index = Settings(**chosen), given_index() if index is None else index
-    loop = Loop(whole, optimizers, schedulers, settings, index, batch_size, length, is_driven)
+    settings, shape = (
+        Settings(**chosen),
+        LoopShape(given_index() if index is None else index, batch_size, length, is_driven),
+    )
+    loop = start_loop(whole, optimizers, schedulers, settings, shape)
     with supervised_script(settings), loop.running():
         yield Run(loop)
 
@@ -129,13 +126,10 @@ def _as_one_module(model: Any) -> nn.Module:
     for part in parts:
         if not isinstance(part, nn.Module):
             raise UsageError(f"join() takes a torch.nn.Module, or a list or dict of them, not a {type(part).__name__}")
-    return (
-        model
-        if isinstance(model, nn.Module)
-        else nn.ModuleDict(model)
-        if isinstance(model, Mapping)
-        else nn.ModuleList(model)
-    )
+    plain = list(map(without_wrapper, parts))
+    if isinstance(model, Mapping):
+        return nn.ModuleDict(dict(zip(model, plain, strict=True)))
+    return plain[0] if isinstance(model, nn.Module) else nn.ModuleList(plain)
 
 
 def checked_size(size: Any, name: str = "batch_size") -> int:

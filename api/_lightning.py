@@ -14,6 +14,8 @@ from gradwire._lightning_steps import LightningSteps, obstacle_to_dividing
 from gradwire.core.errors import UsageError
 from gradwire.worker.script.watching.hooks import replaced
 
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+
 
 class LightningCallback(FrameworkCallback):
     """`Trainer(callbacks=[gradwire.LightningCallback()])` trains the run's shared model, or alone with no server.
@@ -34,10 +36,11 @@ class LightningCallback(FrameworkCallback):
             return
         self._refuse_second_run("fit")
         kind = type(trainer.strategy)
-        if not any(base.__name__ == "SingleDeviceStrategy" for base in kind.__mro__):
+        bases = {base.__name__ for base in kind.__mro__}
+        if not bases & _STRATEGIES or "DeepSpeedStrategy" in bases:
             raise UsageError(
                 f"LightningCallback cannot share a model that {kind.__name__} also syncs: "
-                "run one script a GPU, each with Trainer(devices=1) and the default strategy"
+                "use one device, DDP or ModelParallelStrategy"
             )
         connector, name = trainer._checkpoint_connector, "_restore_modules_and_callbacks"
         restore = getattr(connector, name)
@@ -106,7 +109,7 @@ class LightningCallback(FrameworkCallback):
 
     def _stop_if_ended(self, trainer: Any) -> None:
         is_at_limit = trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch
-        if not self._loop or not self._loop.client.has_ended or is_at_limit:
+        if not self._loop or not self._loop.has_ended or is_at_limit:
             return
         trainer.should_stop = True
         self._changes.callback(setattr, trainer, "should_stop", False)

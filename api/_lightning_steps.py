@@ -11,7 +11,7 @@ from typing import Any
 from gradwire._framework import last_multiples
 from gradwire.worker.script.data.reader import Share
 from gradwire.worker.script.data.sources import Cut
-from gradwire.worker.script.loop import Loop
+from gradwire.worker.script.group.starting import AnyLoop
 from gradwire.worker.script.watching.hooks import replaced
 
 _COUNTS = ("ready", "started", "processed", "completed")
@@ -53,7 +53,7 @@ class _OneBatch:
 class LightningSteps:
     """Other copies' steps are passed over. Where one of them would validate or save, this copy does so too."""
 
-    def __init__(self, trainer: Any, loop: Loop, at_end: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, loop: AnyLoop, at_end: Callable[[], None]) -> None:
         """`at_end` is called once all of the run's steps are in, before the last validation."""
         self._trainer, self._loop, self._at_end = trainer, loop, at_end
         self._epochs, self._size = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
@@ -86,7 +86,7 @@ class LightningSteps:
     def _is_run_over(self) -> bool:
         trainer, reader = self._trainer, self._loop.reader
         is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-        return self._loop.client.has_ended or is_last_epoch or 0 < reader.limit <= reader.position
+        return self._loop.has_ended or is_last_epoch or 0 < reader.limit <= reader.position
 
     @property
     def _is_cut_short(self) -> bool:

@@ -52,7 +52,7 @@ class TrainerCallback(FrameworkCallback):
             return
         self._refuse_second_run("train")
         trainer = _calling_trainer(state)
-        _check(trainer, args)
+        _check(trainer)
         self._is_due_to_join, self._samples, self._loss = True, 0, 0.0
         self._changes.enter_context(replaced(trainer, "training_step", self._measured(trainer.training_step)))
         for owner, name in [*((trainer, name) for name in _WATCHED), (trainer.callback_handler, "call_event")]:
@@ -82,7 +82,7 @@ class TrainerCallback(FrameworkCallback):
             return
         samples, loss, self._samples, self._loss = self._samples, self._loss, 0, 0.0
         self._loop.end_batch(samples, lambda: {"loss": loss})
-        control.should_training_stop |= self._loop.client.has_ended
+        control.should_training_stop |= self._loop.has_ended
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         """Of several sets, only the first counts."""
@@ -155,7 +155,6 @@ def _calling_trainer(state: Any) -> Any:
     raise UsageError("TrainerCallback works only inside transformers.Trainer; in a loop of your own, use gradwire.join")
 
 
-def _check(trainer: Any, args: Any) -> None:
-    uses = {"DeepSpeed": trainer.is_deepspeed_enabled, "FSDP": trainer.is_fsdp_enabled, "DDP": args.world_size > 1}
-    for name in filter(uses.get, uses):
-        raise UsageError(f"TrainerCallback cannot share a model that {name} also syncs: run one plain script a GPU")
+def _check(trainer: Any) -> None:
+    if trainer.is_deepspeed_enabled:
+        raise UsageError("TrainerCallback cannot share a model that DeepSpeed also syncs: use DDP or FSDP2")

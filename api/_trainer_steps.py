@@ -11,14 +11,14 @@ from typing import Any
 
 from gradwire._framework import last_multiples
 from gradwire.worker.script.data.sources import Cut, without_accelerate
-from gradwire.worker.script.loop import Loop
+from gradwire.worker.script.group.starting import AnyLoop
 from gradwire.worker.script.watching.hooks import replaced
 
 
 class TrainerSteps:
     """Other copies' steps are passed over. Where one of them would log, evaluate or save, this copy does so too."""
 
-    def __init__(self, trainer: Any, loop: Loop, at_end: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, loop: AnyLoop, at_end: Callable[[], None]) -> None:
         """`at_end` is called once all of the run's steps are in, before the last evaluation."""
         self._trainer, self._loop, self._at_end = trainer, loop, at_end
         self._flow = importlib.import_module("transformers").DefaultFlowCallback()
@@ -76,12 +76,12 @@ class TrainerSteps:
     def _end_epoch(self) -> None:
         reader, control = self._loop.reader, self._trainer.control
         end = min(reader.position, self._end)
-        if self._loop.client.has_ended or end >= reader.limit:
+        if self._loop.has_ended or end >= reader.limit:
             self._at_end()
             self._is_stale = False
         self._pass_over(end)
         control.should_epoch_stop = True
-        control.should_training_stop |= self._loop.client.has_ended
+        control.should_training_stop |= self._loop.has_ended
 
     def _pass_over(self, position: int) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -108,7 +108,7 @@ class TrainerSteps:
         )
         self._move_to(step)
         control = native(args, state, control)
-        if step == self._end and not self._loop.client.has_ended:
+        if step == self._end and not self._loop.has_ended:
             control.should_log = control.should_evaluate = control.should_save = False
             control.should_training_stop &= step < state.max_steps
             self._settled = step - 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -167,8 +168,11 @@ class Shell(contextlib.AbstractContextManager):
         self._folder, self._started = folder, []
 
     def start(self, *words, **options):
+        return self.run([sys.executable, "-m", "gradwire", *words], **options)
+
+    def run(self, words, **options):
         log = self._folder / f"command-{len(self._started)}.log"
-        self._started.append(Command([sys.executable, "-m", "gradwire", *map(str, words)], log, **options))
+        self._started.append(Command(list(map(str, words)), log, **options))
         return self._started[-1]
 
     def __exit__(self, *_):
@@ -178,6 +182,18 @@ class Shell(contextlib.AbstractContextManager):
                     with contextlib.suppress(psutil.Error, OSError):
                         process.kill()
             command.process.wait()
+
+
+def torchrun_words(ranks, restarts=0):
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"]
+    words = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *meeting, "--max-restarts", restarts]
+    return [sys.executable, *map(str, words)]
+
+
+def on_loopback():
+    """An environment for torch.distributed. Without RES_OPTIONS, it asks a name server what 127.0.0.1 is called."""
+    loopback = next(name for name, entries in psutil.net_if_addrs().items() if entries[0].address == "127.0.0.1")
+    return os.environ | {"GLOO_SOCKET_IFNAME": loopback, "RES_OPTIONS": "attempts:0"}
 
 
 def is_gone(process):

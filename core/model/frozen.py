@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from gradwire.core import clock
 from gradwire.core.errors import UsageError
 from gradwire.core.model.layout import Layout, plain_name
-from gradwire.core.model.packed import is_packed, quantisation_of
-from gradwire.core.tensors.raw import octets
+from gradwire.core.model.packed import is_absent, is_packed, quantisation_of
+from gradwire.core.tensors.raw import word_sums
 
 _SHARE_OF_TIME = 0.005
 _FREE_SECONDS = 2e-4
@@ -101,7 +101,4 @@ def _marks(tensors: list[Tensor]) -> list[tuple[int, int, bool]]:
 
 def _sums(tensors: list[Tensor]) -> list[int]:
     """Packed tensors have none, since their libraries repack them as they like."""
-    words = (octets(torch.empty(0) if is_packed(tensor) else tensor) for tensor in tensors)
-    aligned = (w.view(torch.int32) if len(w) and not (len(w) % 4 or w.storage_offset() % 4) else w for w in words)
-    sums = [each.sum(dtype=torch.int32) for each in aligned]  # it wraps around, and needs no wider copy
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    return word_sums([torch.empty(0) if is_packed(tensor) or is_absent(tensor) else tensor for tensor in tensors])

@@ -19,7 +19,6 @@ from gradwire.core.tensors.raw import DTYPES, Buffer, copy_into, digest, dtype_n
 
 Kind = Literal["trained", "frozen", "base", "tied", "buffer"]  # a base is frozen too, and never travels
 
-ABSENT = "gradwire_is_absent"  # marks a placeholder for a tensor of the base
 _PRECISIONS = {"float32", "bfloat16", "float16"}
 _STATISTIC = re.compile(r"running|mean|var|std|avg|average|ema|cent(er|re)|stat|sum|total|count", re.IGNORECASE)
 _STORE = re.compile(r"queue|bank|memory|history|cache|mask", re.IGNORECASE)
@@ -80,6 +79,7 @@ class Layout:
         """
         self.model, types = model, types or {}
         self._homes: dict[str, tuple[nn.Module, str]] = {}
+        self._written: dict[str, None] = {}
         own = self._classify(is_trained or {}, set(base), types)
         self._own_entries = {entry.name: entry for entry in own}
         self.entries = [_in_precision(entry, types.get(entry.name)) for entry in own]
@@ -114,10 +114,18 @@ class Layout:
         return [bytes(raw_bytes(tensor.detach().to(DTYPES[entry.dtype]))) for entry, tensor in pairs]
 
     def assign(self, entries: Iterable[Entry], values: Iterable[Tensor]) -> None:
-        for tensor, value in zip(self.tensors(entries), values, strict=True):
-            if vars(tensor).pop(ABSENT, False):
-                tensor.data = tensor.new_empty(tensor.shape)
+        for entry, value in zip(entries, values, strict=True):
+            packed.give_memory(tensor := self.tensors([entry])[0])
             copy_into(tensor, value)
+            self.note_written(entry)
+
+    def note_written(self, entry: Entry) -> None:
+        self._written[entry.name] = None
+
+    def take_written(self) -> list[str]:
+        """The tensors that gradwire has set since the last call. The other ranks of a group need them."""
+        written, self._written = self._written, {}
+        return list(written)
 
     def training_also(self, names: Collection[str]) -> Layout:
         is_trained = {entry.name: entry.kind == "trained" or entry.name in names for entry in self.entries}
@@ -181,8 +189,9 @@ class Layout:
         return dict(zip(indices, read_tensors([self.buffers[index] for index in indices], data), strict=True))
 
     def _is_as_in_the_run(self, entry: Entry) -> bool:
-        is_packed = entry.is_float and packed.is_packed(self.tensors([entry])[0])
-        return entry == self._own_entries[entry.name] and not is_packed
+        tensor = self.tensors([entry])[0]
+        is_plain = not packed.is_absent(tensor) and not (entry.is_float and packed.is_packed(tensor))
+        return entry == self._own_entries[entry.name] and is_plain
 
     def _classify(self, is_trained: Mapping[str, bool], base: set[str], types: Mapping[str, str]) -> list[Entry]:
         modules = dict(self.model.named_modules(remove_duplicate=False))
@@ -203,10 +212,16 @@ class Layout:
             moves = is_trained.get(name, tensor.requires_grad)
             kind: Kind = "buffer" if full_name in buffers else "trained" if moves else "frozen"
             _check_form(name, kind, tensor)
+            if kind == "trained":
+                packed.give_memory(tensor)
             kind = "base" if kind == "frozen" and name in base else kind
             if original != name:
                 kind = "tied"
-            elif kind == "trained" and tensor.numel() and first_at_address.setdefault(tensor.data_ptr(), name) != name:
+            elif (
+                kind == "trained"
+                and _has_address(tensor)
+                and first_at_address.setdefault(tensor.data_ptr(), name) != name
+            ):
                 other = first_at_address[tensor.data_ptr()]
                 raise UsageError(f"{name} shares memory with {other}: tie them by assigning the parameter, not .data")
             entries.append(Entry(name, kind, *_form_of(tensor, types.get(name)), original if kind == "tied" else ""))
@@ -215,6 +230,10 @@ class Layout:
 
 def types_of(entries: Iterable[Entry]) -> dict[str, str]:
     return {entry.name: entry.dtype for entry in entries}
+
+
+def _has_address(tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and not packed.is_sharded(tensor)
 
 
 def _check_form(name: str, kind: Kind, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Frozen tensors whose bytes are not their values: quantised by bitsandbytes or torchao, or offloaded by Accelerate."""
+"""Tensors whose bytes are not their values: quantised by bitsandbytes or torchao, offloaded, sharded or absent."""
 
 from __future__ import annotations
 
@@ -9,11 +9,26 @@ from torch import Tensor, nn
 
 from gradwire.core.errors import UsageError
 
+ABSENT = "gradwire_is_absent"  # marks a placeholder for a tensor of the base
 _INT8_LEVELS = 127
 
 
 def is_packed(tensor: Tensor) -> bool:
     return tensor.is_meta or bool(quantisation_of(tensor))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def is_absent(tensor: Tensor) -> bool:
+    return ABSENT in vars(tensor)
+
+
+def give_memory(tensor: Tensor) -> None:
+    """To a placeholder."""
+    if vars(tensor).pop(ABSENT, False):
+        tensor.data = tensor.new_zeros(tensor.shape)
 
 
 def quantisation_of(tensor: Tensor) -> str:
@@ -34,8 +49,10 @@ def values_of(module: nn.Module, attribute: str) -> Tensor:
     tensor = getattr(module, attribute)
     if tensor.is_meta:
         return _offloaded(module, attribute)
-    if not quantisation_of(tensor):
-        values: Tensor = tensor.detach()
+    if is_sharded(tensor):  # every rank must ask for it
+        values: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    elif not quantisation_of(tensor):
+        values = tensor.detach()
     elif hasattr(tensor, "quant_state"):
         module.state_dict()  # which undoes the other packing that an evaluation on the CPU leaves
         values = importlib.import_module("bitsandbytes.functional").dequantize_4bit(tensor.data, tensor.quant_state)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from gradwire.core.model.layout import ABSENT, Entry
+from gradwire.core.model.layout import Entry
+from gradwire.core.model.packed import ABSENT
 from gradwire.core.tensors.raw import DTYPES
 
 

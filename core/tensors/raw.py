@@ -76,6 +76,14 @@ def octets(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def word_sums(tensors: Sequence[Tensor]) -> list[int]:
+    """Of each one's bits, at the speed of memory. A GPU is waited for once."""
+    words = (octets(tensor) for tensor in tensors)
+    aligned = (w.view(torch.int32) if len(w) and not (len(w) % 4 or w.storage_offset() % 4) else w for w in words)
+    sums = [each.sum(dtype=torch.int32) for each in aligned]  # it wraps around, and needs no wider copy
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
 def digests(tensors: Iterable[Tensor]) -> list[bytes]:
     """One for each tensor."""
     return [hashlib.sha256(raw_bytes(tensor)).digest()[:DIGEST_BYTES] for tensor in tensors]

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -208,10 +209,10 @@ def test_a_trainer_stops_with_the_run(transformers):
 def test_what_a_trainer_cannot_share_is_refused_by_name(transformers):
     trainer = make_trainer(
         transformers,
-        on(transformers, "on_train_begin", lambda _: setattr(trainer, "is_fsdp_enabled", True)),
+        on(transformers, "on_train_begin", lambda _: setattr(trainer, "is_deepspeed_enabled", True)),
         gradwire.TrainerCallback(**NOWHERE),
     )
-    with pytest.raises(UsageError, match="FSDP"):
+    with pytest.raises(UsageError, match="DeepSpeed"):
         trainer.train()
     with pytest.raises(UsageError, match=r"TrainerCallback\(\) has no keyword 'sever'"):
         gradwire.TrainerCallback(sever="")
@@ -359,7 +360,7 @@ def test_a_module_stops_with_the_run_whatever_its_least_length(lightning):
     assert_same_weights(module.state_dict(), read_model(cluster.folder), tolerance=0)
 
 
-def test_a_distributed_strategy_is_refused_by_name(lightning):
-    trainer = lightning.Trainer(strategy="ddp", accelerator="cpu", devices=2, logger=False)
-    with pytest.raises(UsageError, match="DDPStrategy"):
+def test_a_strategy_that_hides_the_weights_is_refused_by_name(lightning):
+    trainer = types.SimpleNamespace(strategy=lightning.pytorch.strategies.FSDPStrategy())
+    with pytest.raises(UsageError, match="FSDPStrategy"):
         gradwire.LightningCallback(**NOWHERE).setup(trainer, make_module(lightning), "fit")

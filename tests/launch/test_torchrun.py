@@ -1,17 +1,24 @@
 """Two gloo ranks on loopback as one worker."""
 
 import os
-import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from gradwire.cli.main import main
 from gradwire.core.job.source import open_job
 from gradwire.launch.processes.children import start_child
 from gradwire.launch.torchrun import is_one_of_several_ranks
-from harness import EXACT, TESTS, TOY_JOB, Cluster, Command, free_port, read_model, wait_until
+from harness import (
+    EXACT,
+    TOY_JOB,
+    Cluster,
+    free_port,
+    on_loopback,
+    read_model,
+    torchrun_words,
+    wait_until,
+)
 from reference import assert_same_weights, train_alone
 
 AWKWARD_JOB = """
@@ -78,26 +85,11 @@ def job_file(tmp_path):
 
 
 @pytest.fixture
-def torchrun(tmp_path):
-    started = []
-
+def torchrun(shell):
     def start(*words, restarts=0):
-        loopback = next(name for name, entries in psutil.net_if_addrs().items() if entries[0].address == "127.0.0.1")
-        meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"]
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting]
-        command += ["--max-restarts", restarts, "-m", "gradwire"]
-        paths = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(paths)}
-        environment["RES_OPTIONS"] = "attempts:0"  # or torch asks a name server what 127.0.0.1 is called
-        started.append(Command([*map(str, command), *map(str, words)], tmp_path / "torchrun.log", env=environment))
-        return started[-1]
+        return shell.run([*torchrun_words(2, restarts), "-m", "gradwire", *words], env=on_loopback())
 
-    yield start
-    for command in started:
-        if command.process.poll() is None:
-            for process in (*command.children(), command.process):
-                process.kill()
-        command.process.wait()
+    return start
 
 
 def trained_alone(job_file):

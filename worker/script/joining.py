@@ -37,10 +37,14 @@ _blocks: Counter[str] = Counter()  # that this process has finished, by the serv
 class ScriptHooks(LoopHooks):
     has_data = keeps_unsent_steps = True
 
-    def __init__(self, model: nn.Module, optimizers: Optimizers, server: str) -> None:
-        self._layout, self._optimizers, self._server = Layout(model), optimizers, server
+    def __init__(
+        self, model: nn.Module, optimizers: Optimizers, server: str, stand_in: tuple[Layout, Origin] | None
+    ) -> None:
+        """A `stand_in` is in the run in the place of a sharded model."""
+        self._layout, self._optimizers, self._server = stand_in[0] if stand_in else Layout(model), optimizers, server
         self.device = self._layout.tensors(self._layout.trained[:1])[0].device
-        self._own, self._origin = OwnModel(model), Origin()
+        self._own, self._origin = OwnModel(self._layout.model), stand_in[1] if stand_in else None
+        self._own.note_fingerprints(self._origin.fingerprints if self._origin else {})
         self.offer: messages.Offer | None = None
         self.mirror: Mirror | None = None
         self.final_weights: tuple[list[Entry], list[Tensor]] | None = None
@@ -57,8 +61,9 @@ class ScriptHooks(LoopHooks):
                 "the server has come back with another run; unless this one has ended, start it with --resume"
             )
         if not offer.layout:
-            self._layout, self._origin = lay_out(self._own.model)
-            self._own.note_fingerprints(self._origin.fingerprints)
+            if self._origin is None:
+                self._layout, self._origin = lay_out(self._own.model)
+                self._own.note_fingerprints(self._origin.fingerprints)
             return self._layout.pull_bytes(with_frozen=True)
         if self.offer is None or offer.layout != self.offer.layout:
             self.mirror = Mirror(self._own.layout_as_offered(offer), self._optimizers)
@@ -71,7 +76,11 @@ class ScriptHooks(LoopHooks):
         layout, name = self._layout, type(self._layout.model).__name__[: limits.MAX_NAME_LENGTH]
         tensors = layout.tensors(entry for entry in layout.entries if entry.is_held)
         first = messages.FirstModel(
-            name, layout.entries, is_adaptive(self._optimizers.given), torch.initial_seed() % 2**63, self._origin
+            name,
+            layout.entries,
+            is_adaptive(self._optimizers.given),
+            torch.initial_seed() % 2**63,
+            self._origin or Origin(),
         )
         return first, [raw_bytes(tensor) for tensor in tensors]
 

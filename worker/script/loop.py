@@ -15,13 +15,15 @@ from torch import Tensor, nn
 
 from gradwire.algorithms.scaling.optimizers import Scaler, unknown_among
 from gradwire.core import clock
-from gradwire.core.job.seeding import derive_seed, seed_everything
+from gradwire.core.model.base import Origin
+from gradwire.core.model.layout import Layout
 from gradwire.core.optimizers.building import check_holdings
 from gradwire.core.optimizers.rates import Adaptation
+from gradwire.core.plan import Scale
 from gradwire.core.settings.declared import Settings
 from gradwire.protocol.messages import LARGEST, MARKED_STEPS, Finished, Lease, Offer
 from gradwire.worker.client import Client
-from gradwire.worker.script.data.randomness import OwnShuffles
+from gradwire.worker.script.data.randomness import OwnShuffles, reseed_copy
 from gradwire.worker.script.data.reader import Reader, Share
 from gradwire.worker.script.figures import StepFigures, validation_report
 from gradwire.worker.script.joining import ScriptHooks
@@ -43,32 +45,33 @@ class RunEnded(BaseException):
     """Takes the loop out of its block when the server has ended the run. No `except Exception` stops it."""
 
 
+@dataclasses.dataclass(frozen=True)
+class LoopShape:
+    index: int | None
+    batch_size: int
+    length: int  # in steps; 0 if it is not known
+    is_driven: bool  # by a framework, which calls `end_batch`, and stops by itself when the run has ended
+
+
 class Loop:
     def __init__(
         self,
         model: nn.Module,
-        optimizers: Sequence[Any],
+        optimizers: Optimizers,
         schedulers: Sequence[Any],
         settings: Settings,
-        index: int | None,
-        batch_size: int,
-        length: int,
-        is_driven: bool,
+        shape: LoopShape,
+        stand_in: tuple[Layout, Origin] | None = None,
     ) -> None:
-        """A framework's loop `is_driven`: it calls `end_batch`, and stops by itself when the run has ended.
-
-        `length` is in steps; 0 if it is not known.
-        """
-        self._model, self._optimizers = model, Optimizers(optimizers)
-        self._batch_size, self._length, self._is_driven = batch_size, length, is_driven
-        self._hooks = hooks = ScriptHooks(model, self._optimizers, settings.server)
-        self.client = Client(hooks, settings, hooks.device, index)
+        self._model, self._optimizers = model, optimizers
+        self._batch_size, self._length, self._is_driven = shape.batch_size, shape.length, shape.is_driven
+        self._hooks = hooks = ScriptHooks(model, optimizers, settings.server, stand_in)
+        self.client = Client(hooks, settings, hooks.device, shape.index)
         self._sharing = Sharing(self.client, hooks, self._optimizers)
         self.reader, self.schedule = Reader(self.client, self._wait_for), Schedule(schedulers)
-        self._progress, self._figures = (
-            Progress(length),
-            StepFigures(lambda: hooks.mirror.parameters if hooks.mirror else ()),
-        )
+        trained = [each for each in model.parameters() if each.requires_grad]  # a stand-in's have no gradients
+        self._figures = StepFigures(lambda: trained if stand_in or not hooks.mirror else hooks.mirror.parameters)
+        self._progress = Progress(shape.length)
         self._stepped: set[int] = set()  # the optimizers of the present step; one that comes again begins the next
         self._steps = self._shares = self._place = 0
         self._epochs, self._scaler, self._shuffles = EpochWatch(self._on_loader), Scaler(), OwnShuffles()
@@ -87,6 +90,14 @@ class Loop:
         return self._hooks.offer
 
     @property
+    def index(self) -> int:
+        return self.client.index or 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self.client.has_ended
+
+    @property
     def total(self) -> int:
         """The loop's steps; 0 while they are not known."""
         return self._progress.total
@@ -97,11 +108,7 @@ class Loop:
         steps = StepWatch(self._model, self._before_step, self._after_step).watching(self._optimizers.given)
         with self.client.connected(), self._hooks.sleep.watching():
             try:
-                with self._optimizers.evaluating():
-                    # No further, so that loops which start together start alike.
-                    self.client.wait_until(lambda session: session.may_step)
-                    self._sharing.land()
-                self._take_up_run()
+                self._enter_run()
                 self._since = clock.now()
                 with (
                     steps,
@@ -170,12 +177,12 @@ class Loop:
                 self._keep_up_after_step(None)
 
     def reseed(self) -> None:
-        """Copies of a seeded script would all draw the same batches."""
-        if self.client.index:
-            device = self._hooks.replica.weights.device if self._hooks.replica else None
-            seed_everything(derive_seed(torch.initial_seed(), "loop", self.client.index), device)
+        reseed_copy(self.index, next(self._model.parameters()).device)
 
-    def _take_up_run(self) -> None:
+    def _enter_run(self) -> None:
+        with self._optimizers.evaluating():
+            self.client.wait_until(lambda session: session.may_step)  # no further, so that loops start alike
+            self._sharing.land()
         if session := self.client.session:
             self._progress.joined_at, self._warm_up.is_late = session.welcome.progress, session.welcome.has_trained
             self._told_gaps = session.welcome.gaps
@@ -194,7 +201,7 @@ class Loop:
 
     def _begin(self, share: Share) -> None:
         own = self.reader.own
-        self._in_hand, self._is_in_pass, self._has_taken = share if share.lease else None, not own, True
+        self._in_hand, self._is_in_pass, self._has_taken = share if share.leases else None, not own, True
         self._unstepped_samples += 0 if self._is_driven else share.samples
         self._shares, self._progress.skipped = self._shares + 1, own.start if own else 0
         self._follow_schedule(self._shares, share.position, turns=1)
@@ -230,10 +237,10 @@ class Loop:
         self._leave_if_ended()
         orders = self.client.session.orders if self.client.session else None
         is_scaled = orders and orders.scale and not self._is_being_marked(self._steps + 1)
-        scale, factor = (
-            orders.scale if orders and is_scaled else None,
-            self._warm_up.factor(step.optimizer, self._steps),
-        )
+        factor = self._warm_up.factor(step.optimizer, self._steps)
+        return self._adaptation(orders.scale if orders and is_scaled else None, factor)
+
+    def _adaptation(self, scale: Scale | None, factor: float) -> Adaptation | None:
         return self._scaler.adaptation(scale, factor) if scale or factor < 1 else None
 
     def _after_step(self, step: Step) -> None:
@@ -292,38 +299,39 @@ class Loop:
         elif not self._is_in_pass:
             found = 0 if self.client.own_steps.count else self.reader.steps or self._epochs.batches
             self._length = self._length or found or self.schedule.length
-            self._count(session, None, samples)
+            self._count([(session, None, samples)])
         if self._steps == 1:  # not earlier: set-up must come out the same
             self.reseed()
 
     def _count_batch_in_hand(self) -> None:
         share, self._in_hand = self._in_hand, None
-        if share and share.lease:
-            self._count(*share.lease)
+        if share:
+            self._count(share.leases)
 
-    def _count(self, session: Session, lease: Lease | None, samples: int) -> None:
-        now = clock.now()
-        if session is self.client.session:
-            metrics, seconds = self._figures.take(), max(0.0, now - self._since)
-            loss = metrics.pop("loss", math.nan)
-            scored = (loss, float(samples)) if abs(loss) < LARGEST else (0.0, 0.0)
-            trained = Trained(
-                lease,
-                samples,
-                seconds,
-                *scored,
-                metrics,
-                is_filled=True,
-                progress=self._progress.share_at(self._place),
-                gaps=self.schedule.gaps,
-            )
-            if lease is None:
-                trained = dataclasses.replace(
-                    trained, mark=self._mark, length=self._length, own_position=self.reader.position
-                )
+    def _count(self, batches: Sequence[tuple[Session, Lease | None, int]]) -> None:
+        """Those of one step; a group has several."""
+        now, session = clock.now(), self.client.session
+        if session and (current := [(lease, samples) for held_in, lease, samples in batches if held_in is session]):
+            metrics, seconds = self._figures.take(), max(0.0, now - self._since) / len(current)
+            loss, progress = metrics.pop("loss", math.nan), self._progress.share_at(self._place)
             self.reader.remind(session)
-            session.count_step(lease)
-            session.note_trained(trained)
+            for lease, samples in current:
+                scored = (loss, float(samples)) if abs(loss) < LARGEST else (0.0, 0.0)
+                trained = Trained(
+                    lease,
+                    samples,
+                    seconds,
+                    *scored,
+                    metrics,
+                    is_filled=True,
+                    progress=progress,
+                    gaps=self.schedule.gaps,
+                )
+                if lease is None:
+                    position = self.reader.own_position
+                    trained = dataclasses.replace(trained, mark=self._mark, length=self._length, own_position=position)
+                session.count_step(lease)
+                session.note_trained(trained)
             session.watch_frozen()
         self._since = now
 

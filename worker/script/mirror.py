@@ -44,6 +44,7 @@ class Mirror(FlatWeights):
             for follower in self._optimizers.copies_of(parameter):
                 follower.data.add_((piece.to(parameter) - parameter.data).to(follower))
             set_from_piece(parameter, piece)
+            self.layout.note_written(self.layout.trained[index])
             self._newer.remove(index)
             self._behind.pop(index, None)
 

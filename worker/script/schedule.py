@@ -28,7 +28,7 @@ class Schedule:
     @property
     def length(self) -> int:
         """The loop's steps in all, if a scheduler tells them."""
-        return max((each.length * each.gap for each in self._followers), default=0)
+        return max((each.length * each.gap // each.stride for each in self._followers), default=0)
 
     def assume(self, gaps: Sequence[int]) -> None:
         """What a framework or another copy knows."""
@@ -68,6 +68,7 @@ class _Follower:
         self.assumed_gap = 0
         self._seen_gaps = Counter[int]()
         self._number = self._steps = self._began_at = 0
+        self._calls, self.stride = 0, 1  # in this step, and in any; Accelerate makes one for each rank
         self._called_at: int | None = None
         self._after: int | None = None
         self._is_in_step = False
@@ -108,7 +109,7 @@ class _Follower:
 
     def begin_step(self, number: int, position: int, after: int | None) -> None:
         self._began_at = self._began_at if self._is_in_step else number
-        self._number, self._after, self._is_in_step = number, after, True
+        self._number, self._after, self._is_in_step, self._calls = number, after, True, 0
         self._first = self._first or (self._count, position)
         if after is not None:
             self._advance(position, is_for_a_step=True)
@@ -125,7 +126,8 @@ class _Follower:
         if self._is_in_step:
             if self._called_at is not None and self._number > self._called_at:
                 self._seen_gaps[self._number - self._called_at] += 1
-            self._called_at = self._number
+            self._called_at, self._calls = self._number, self._calls + 1
+            self.stride = max(self.stride, self._calls)
         if self._is_in_step and self._after is not None and self.gap:
             self._advance(self._after)
         else:
@@ -134,8 +136,10 @@ class _Follower:
     def _advance(self, position: int, is_for_a_step: bool = False) -> None:
         if not (gap := self.gap) or self._first is None:
             return
-        head_start = max(0, self._first[0] - self._first[1] // gap)  # of a state that the script has restored
-        target = head_start + position // gap
+        head_start = max(
+            0, self._first[0] - self._first[1] * self.stride // gap
+        )  # of a state that the script has restored
+        target = head_start + position * self.stride // gap
         if end := getattr(self._scheduler, "total_steps", None):  # OneCycleLR has no rate from there on
             target = min(target, end - is_for_a_step)
         if (missing := target - self._count) > 0:

@@ -52,6 +52,7 @@ class Buffers:
         indices, layout = sorted(self._newer.difference(held)), self._layout
         for index, own in zip(indices, layout.tensors(layout.buffers[i] for i in indices), strict=True):
             copy_into(own, _merged(own, self._shared[index], self.view[index], layout.buffers[index].is_averaged))
+            layout.note_written(layout.buffers[index])
             self._shared[index] = self.view[index]
         self._newer.intersection_update(held)
 

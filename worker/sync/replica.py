@@ -383,6 +383,7 @@ class Replica:
         for index in pull.tensors:  # one by one, since together they may fill the memory
             entry = layout.pulled[index]
             copy_into(held[index], read_tensors([entry], body[: entry.nbytes])[0])
+            layout.note_written(entry) if entry.kind == "frozen" else None
             body = body[entry.nbytes :]
         if any(layout.pulled[index].kind == "frozen" for index in pull.tensors):
             self.frozen_digest = layout.frozen_digest()

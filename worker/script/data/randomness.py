@@ -57,6 +57,12 @@ def at_epoch(loader: Any, epoch: int, seeds: Seeds) -> Iterator[None]:
         yield
 
 
+def reseed_copy(index: int, device: torch.device | None) -> None:
+    """Copies of a seeded script would all draw the same batches."""
+    if index:
+        seed_everything(derive_seed(torch.initial_seed(), "loop", index), device)
+
+
 class OwnShuffles(contextlib.ExitStack):
     """Copies of a seeded script would all shuffle alike. Until it is closed, their samplers draw by other seeds."""
 

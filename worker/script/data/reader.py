@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from gradwire.worker.session import Session
 
 log = logging.getLogger(__name__)
 
-_MOST_AHEAD = 32
+_MOST_AHEAD = 62
 
 Wait = Callable[[Callable[[Session], bool]], Session | None]  # None once the run has ended
 
@@ -34,7 +34,7 @@ class Share:
     samples: int
     position: int  # the steps before it: the whole run's on shared data, and else this copy's
     is_last: bool = False  # that this copy has of the epoch
-    lease: tuple[Session, Lease, int] | None = None  # that it completes, and all the samples of that
+    leases: Sequence[tuple[Session, Lease, int]] = ()  # that it completes, each with all of its samples
 
 
 class Reader:
@@ -58,12 +58,19 @@ class Reader:
         """Of an epoch; 0 if that is not known."""
         return self._source.steps if self._source else 0
 
+    @property
+    def own_position(self) -> int:
+        """As the server counts it."""
+        return self.position
+
     def use(self, loader: Any, cut: Cut, offer: Offer, start: int = 0) -> None:
         """Before each pass. `start` is the position of a loop that has restored its own state."""
         earlier, seeds = self._source, Seeds(offer.seed, offer.script_seed, self._own_seed)
-        if earlier and earlier.loader is loader:
-            return
-        source = open_source(loader, cut, seeds, self.epoch if earlier else 0)
+        if not earlier or earlier.loader is not loader:
+            self.take(open_source(loader, cut, seeds, self.epoch if earlier else 0), offer, start)
+
+    def take(self, source: Source, offer: Offer, start: int) -> None:
+        earlier, cut = self._source, source.cut
         if earlier and cut.is_told_to_share and not self.own and source.steps != earlier.steps:
             raise UsageError(
                 f"run.batches() has {source.steps} batches here, and {earlier.steps} in this run. A run has one "
@@ -119,7 +126,9 @@ class Reader:
             while lease.epoch_steps == lease.index + 1 and (further := source.read((lease.epoch, index))):  # or longer
                 yield Share(loaded.batches, loaded.samples, lease.position)
                 loaded, samples, index = further, samples + further.samples, index + 1
-            yield Share(loaded.batches, loaded.samples, lease.position, not upcoming, (session, lease, samples))
+            may_be_past_end = source.cut.needs_last and not lease.epoch_steps
+            is_last = not upcoming or (may_be_past_end and not source.has(upcoming[0]))
+            yield Share(loaded.batches, loaded.samples, lease.position, is_last, [(session, lease, samples)])
             self.position = lease.position + 1
 
     def _await_lease(self) -> Session | None:

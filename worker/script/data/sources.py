@@ -115,7 +115,7 @@ class _Order:
     """What the sampler gives in one epoch."""
 
     def __init__(self, loader: DataLoader[Any], epoch: int, seeds: Seeds) -> None:
-        self._random, length = OwnRandom(seeds.of_epoch(epoch)), _length_of(loader)
+        self._random, length = OwnRandom(seeds.of_epoch(epoch)), length_of(loader)
         with self._random, at_epoch(loader, epoch, seeds):
             self._rest = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
             self.entries = list(itertools.islice(self._rest, 2 * length if 0 < length < _ENDLESS else _DRAWN_AT_ONCE))
@@ -129,7 +129,7 @@ class _Order:
 
 class _Indexed(Source):
     def __init__(self, loader: DataLoader[Any], cut: Cut, seeds: Seeds, epoch: int) -> None:
-        super().__init__(loader, cut, seeds, _length_of(loader))
+        super().__init__(loader, cut, seeds, length_of(loader))
         self.ahead = math.ceil(loader.num_workers / cut.batches_per_step)
         self._orders: dict[int, _Order] = {}
         self._next_epoch = epoch
@@ -202,7 +202,7 @@ class _Stream(Source):
         head = list(itertools.islice(first_batches(), 1))
         is_comparable = not isinstance(self.loader, Iterator) and not unsteady_parts(head, head)
         digests = digests_of(first_batches(), key, _FIRST_BATCHES) if is_comparable else []
-        return Dataset(0, _length_of(self.loader), digests, f"{self.cut.batches_per_step}", is_stream=True)
+        return Dataset(0, length_of(self.loader), digests, f"{self.cut.batches_per_step}", is_stream=True)
 
     def has(self, place: Place) -> bool:
         numbers = self._numbers(place[1])
@@ -256,7 +256,7 @@ class _Stream(Source):
         return batch
 
 
-def _length_of(loader: Any) -> int:
+def length_of(loader: Any) -> int:
     try:
         return len(loader)
     except (TypeError, NotImplementedError):

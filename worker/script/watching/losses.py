@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.core.model.packed import is_sharded
 from gradwire.core.tensors import transfer
 from gradwire.worker.script.watching.hooks import ProcessHook
 
@@ -143,7 +144,7 @@ class SeenLosses:
 
 
 def _is_sampled(gradient: Tensor | None) -> bool:
-    return gradient is not None and _is_readable(gradient) and gradient.numel() > 0
+    return gradient is not None and not is_sharded(gradient) and _is_readable(gradient) and gradient.numel() > 0
 
 
 def _signs_of(gradient: Any) -> Tensor:
