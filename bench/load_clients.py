@@ -83,7 +83,7 @@ class Client:
                 self._incarnation = message.incarnation
             case messages.Contents():
                 self._send(messages.Want(message.version, []))
-            case messages.Pull():
+            case messages.Pull(bytes_left=0):
                 self.version, self._generation = message.version, None
                 self._send(messages.Arrived(message.version, True))
             case messages.Update():

@@ -236,6 +236,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     plan: str
     step_seconds: float  # of one machine
     batches: int
+    server_bytes: int  # of memory
+    worker_bytes: int  # beyond what training alone takes
 
 
 class Snapshot(Work):

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 
 from gradwire.core.records import Estimate
-from gradwire.core.text import format_duration
+from gradwire.core.text import format_bytes, format_duration
 
 
 def estimate_report(estimates: Sequence[Estimate]) -> list[Table | str]:
@@ -19,6 +19,8 @@ def estimate_report(estimates: Sequence[Estimate]) -> list[Table | str]:
         table.add_row(workers, format_duration(each.seconds), f"{each.speed_up:.1f}x", worth, each.limit)
     lines = [
         f"A step takes {format_duration(estimates[0].step_seconds)} here. The time leaves out starting up.",
+        f"Memory: about {format_bytes(max(each.server_bytes for each in estimates))} on the server, and "
+        f"{format_bytes(estimates[0].worker_bytes)} on each worker beyond what training alone takes.",
         "The speed-up is how much sooner the run should reach a loss than one machine does.",
     ]
     if len({round(each.batches, -1) for each in estimates}) > 1:

@@ -14,7 +14,7 @@ from typing import Any
 from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.settings.address import Address
-from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.protocol.arrivals import filler
@@ -58,6 +58,7 @@ class Endpoint(ABC):
         self._commands: deque[Callable[[], None]] = deque()
         self._to_flush: set[int] = set()
         self._owed_acks: set[int] = set()
+        self.inbox_bytes = limits.INBOX_BYTES
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._bytes_put = self._bytes_taken = 0  # each written by one thread only
 
@@ -67,7 +68,7 @@ class Endpoint(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def send(self, peer: int, message: Message, body: Sequence[Buffer] = (), *, lazily: bool = False) -> None:
+    def send(self, peer: int, message: Message, body: Sequence[Chunk] = (), *, lazily: bool = False) -> None:
         """The body must not change afterwards. A lazy message waits up to 0.1 s for the next, which saves a wake-up."""
         chunks = messages.encode(message, body)
         self._submit(lambda: self._queue(peer, message, chunks), wake=not lazily)
@@ -141,7 +142,7 @@ class Endpoint(ABC):
         self._to_flush.add(peer)
         self.post(Opened(peer))
 
-    def _queue(self, peer: int, message: Message, chunks: Sequence[Buffer]) -> None:
+    def _queue(self, peer: int, message: Message, chunks: Sequence[Chunk]) -> None:
         if stream := self._streams.get(peer):
             stream.queue(message.lane, chunks, clock.now())
             self._to_flush.add(peer)
@@ -191,7 +192,7 @@ class Endpoint(ABC):
         waiting = self._bytes_put - self._bytes_taken
         partial = {peer: stream.partial_bytes for peer, stream in self._streams.items()}
         allowed = set(self._owed_acks)
-        if waiting + sum(partial.values()) > limits.INBOX_BYTES:
+        if waiting + sum(partial.values()) > self.inbox_bytes:
             allowed &= set() if waiting else {max(partial, key=partial.__getitem__)}
         for peer in allowed:
             self._streams[peer].acknowledge()
@@ -224,7 +225,8 @@ class WorkerEnd(Endpoint):
     obstacle = obstacles.SILENT  # why it has no server
 
     def _on_message(self, peer: int, message: Message) -> None:
-        if isinstance(message, Update | Pull):  # from here, so that a long step does not hold up the next update
+        if isinstance(message, Update) or (isinstance(message, Pull) and not message.bytes_left):
+            # From here, so that a long step does not hold up the next update.
             receipt = Arrived(message.version, isinstance(message, Pull))
             self._queue(peer, receipt, messages.encode(receipt))
         elif isinstance(message, Probe):

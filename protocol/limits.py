@@ -1,6 +1,7 @@
 """The protocol's version and its limits. docs/reference/commands.md states them for users."""
 
 from gradwire.core.settings.declared import MAX_WORKERS as MAX_WORKERS
+from gradwire.core.tensors.spool import is_large
 
 PROTOCOL_VERSION = 7
 
@@ -18,8 +19,13 @@ PIECE_BYTES = 2**17  # about a second on a 1 Mbit/s link, so that a long message
 WINDOW_BYTES = 2**22  # unacknowledged bytes for each peer: 670 Mbit/s at 50 ms of round trip
 MAX_BACKLOG_BYTES = 2 * WINDOW_BYTES  # read from a connection, with no whole message among them
 DATA_PIECE_BYTES, DATA_WINDOW_BYTES = 2**18, 2**22  # of the owner's files: one request, and all that are open
+PART_BYTES = 2**22  # of a model that travels whole, in one message
 MAX_PROBE_BYTES = 2**20
 INBOX_BYTES = 2**28  # beyond this, uploads take turns
+
+
+def inbox_bytes(weights: int) -> int:
+    return min(INBOX_BYTES, weights // 6) if is_large(weights) else INBOX_BYTES
 
 
 def payload_limit(pull_bytes: int) -> int:

@@ -2,7 +2,7 @@
 
 A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye.
 A pull runs Contents, Want, Pull, so it cannot overtake the Welcome.
-A server with no job gets its model from the first script, by Propose, Upload and FirstModel, and then offers anew.
+A server with no job gets its model from the first script, by Propose, Upload, FirstModel and Part, and offers anew.
 A resumed one gets what it has lost from a script, by Join, WantView and LostView, and all then connect anew.
 `status` sends Ask in place of Knock, and gets Status.
 Messages keep their order within a lane, and only there.
@@ -26,6 +26,7 @@ from gradwire.core.model.layout import Entry
 from gradwire.core.plan import Plan, Scale
 from gradwire.core.records import MAX_METRICS, Amount, Figures, Memory
 from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import limits
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -136,7 +137,7 @@ class Upload(Message, frozen=True):
 
 
 class FirstModel(Message, frozen=True):
-    """The body is every tensor that the server is to hold."""
+    """Parts follow, with the bytes of every tensor that the server is to hold."""
 
     lane = Lane.MODEL
     name: Name
@@ -144,6 +145,12 @@ class FirstModel(Message, frozen=True):
     is_adaptive: bool
     seed: Count = 0
     origin: Origin = Origin()
+
+
+class Part(Message, frozen=True):
+    """The body is the next bytes of the first model."""
+
+    lane = Lane.MODEL
 
 
 class LoopState(msgspec.Struct, array_like=True, frozen=True):
@@ -229,7 +236,7 @@ class Probed(Message, frozen=True):
 
 
 class Contents(Message, frozen=True):
-    """Announces a pull. The body is a digest of each tensor: the trained ones, the buffers, then the frozen ones."""
+    """Announces a pull. The body has digests: of the view's pieces, the buffers, then the frozen tensors."""
 
     lane = Lane.MODEL
     version: Count
@@ -241,12 +248,13 @@ class Want(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """The body is the listed tensors."""
+    """The body is the listed tensors. What has arrived is kept, so a broken pull goes on from there."""
 
     lane = Lane.PULL
     version: Count
     checksum: Count
     tensors: list[Count]
+    bytes_left: Count = 0  # in the messages that follow
 
 
 class Update(Message, frozen=True, tag="u"):
@@ -542,7 +550,7 @@ class Goodbye(Message, frozen=True):
 
 _Joining = Knock | Ask | WantCode | WantData | Join | Probed | Want
 _OfOwnLoop = Declare | WantBatches | EpochEnds | Edit | Validated | BestWeights | Finished
-_FromScript = Propose | FirstModel | LostView | _OfOwnLoop
+_FromScript = Propose | FirstModel | Part | LostView | _OfOwnLoop
 _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye | Extra | Changed
 FromWorker = _Joining | _FromScript | _Working
 _Admitting = Offer | Code | DataPiece | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
@@ -566,7 +574,7 @@ _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()
 
 
-def encode(message: Message, body: Sequence[Buffer] = ()) -> list[Buffer]:
+def encode(message: Message, body: Sequence[Chunk] = ()) -> list[Chunk]:
     header = _ENCODER.encode(message)
     return [_LENGTH.pack(len(header)) + header, *body]
 

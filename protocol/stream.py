@@ -13,6 +13,7 @@ from enum import IntEnum
 
 from gradwire.core.errors import PeerError
 from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk, bytes_in
 from gradwire.protocol.arrivals import Arrivals
 from gradwire.protocol.limits import PIECE_BYTES, PROTOCOL_VERSION, WINDOW_BYTES
 from gradwire.protocol.messages import Lane
@@ -101,7 +102,7 @@ class Stream:
     def owes_ack(self) -> bool:
         return self._received - self._granted >= _ACK_BYTES
 
-    def queue(self, lane: Lane, chunks: Sequence[Buffer], now: float | None = None) -> None:
+    def queue(self, lane: Lane, chunks: Sequence[Chunk], now: float | None = None) -> None:
         """With the time, the peer measures the link by this message."""
         self._outgoing[lane].append(_frames(lane, chunks, None if lane == Lane.CONTROL else now))
 
@@ -205,18 +206,18 @@ def _unpack(form: struct.Struct, content: memoryview) -> float:
     return value
 
 
-def _frames(lane: Lane, chunks: Sequence[Buffer], now: float | None) -> Iterator[bytes]:
+def _frames(lane: Lane, chunks: Sequence[Chunk], now: float | None) -> Iterator[bytes]:
     whole, start = (Frame.WHOLE, Frame.START) if now is None else (Frame.TIMED_WHOLE, Frame.TIMED_START)
     stamp = b"" if now is None else _TIME.pack(now)
     size = sum(map(len, chunks))
     if size <= _SMALL_BYTES:
-        yield frame(whole, stamp, *chunks, lane=lane)
+        yield frame(whole, stamp, *map(bytes_in, chunks), lane=lane)
         return
     yield frame(start, stamp, _COUNT.pack(size), lane=lane)
     gathered: list[memoryview] = []
     room = PIECE_BYTES
     for chunk in chunks:
-        rest = memoryview(chunk)
+        rest = memoryview(bytes_in(chunk))
         while len(rest) >= room:
             yield frame(Frame.PIECE, *gathered, rest[:room], lane=lane)
             gathered, rest, room = [], rest[room:], PIECE_BYTES

@@ -10,7 +10,7 @@ from gradwire.algorithms.measurements import ModelFacts
 from gradwire.algorithms.planning import costs
 from gradwire.core.plan import Plan
 from gradwire.core.settings.address import Address
-from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import POLL_SECONDS, Endpoint, Received, ServerEnd, WorkerEnd
 from gradwire.protocol.network import Network
@@ -47,7 +47,7 @@ class _End(Endpoint):
             self._close(peer, "the connection was lost", tell=True)
         self.is_open = False
 
-    def send(self, peer: int, message: messages.Message, body: Sequence[Buffer] = (), *, lazily: bool = False) -> None:
+    def send(self, peer: int, message: messages.Message, body: Sequence[Chunk] = (), *, lazily: bool = False) -> None:
         self._spend(message)
         super().send(peer, message, body, lazily=lazily)
 

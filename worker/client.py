@@ -139,7 +139,11 @@ class Client(Connection):
                 self._on_offer(peer, message)
             case messages.Upload():
                 log.info("sending the server its first weights")
-                self._link.send(peer, *self._hooks.first_model())
+                first, tensors = self._hooks.first_model()
+                self._link.send(peer, first)
+                for tensor in (memoryview(each) for each in tensors):
+                    for start in range(0, len(tensor), limits.PART_BYTES):
+                        self._link.send(peer, messages.Part(), [tensor[start : start + limits.PART_BYTES]])
             case messages.WantView() if replica and replica.bookmark and replica.version is not None:
                 log.info("sending the server the weights that it has lost")
                 buffers = replica.layout.bytes_of(replica.layout.buffers, replica.buffers.view)

@@ -86,7 +86,7 @@ class Session:
         self.judged: messages.Judged | None = None  # the answer to its last validation
         self.unkept = 0  # uploads of best weights that have not arrived
         self._held_flush: messages.Flush | None = None
-        self._last_number = self._proposed = 0
+        self._last_number = self._proposed = self._pulled = self._to_pull = 0
         self._must_push = self._has_begun = self._has_had_lease = self._has_finished = False
         self._is_parked = False  # it keeps its view current, and starts no new generation
         self._reported_at, self._report_seconds = 0.0, _FIRST_REPORT_SECONDS
@@ -286,8 +286,9 @@ class Session:
             self._own.unsent = (self._replica.unsent(), exchange.own_steps) if is_kept else None
 
     def transfers(self) -> list[Transfer]:
-        if pulled := self._link.arriving(self._peer, Lane.PULL):
-            return [Transfer("pulling the model", *pulled)]
+        done, size = self._link.arriving(self._peer, Lane.PULL) or (0, 0)
+        if size := max(size, self._to_pull):
+            return [Transfer("pulling the model", self._pulled + done, self._pulled + size)]
         unsent = int(self.meter.totals["compressed_bytes"]) - self.meter.traffic.confirmed(Lane.MODEL)
         if self.flushed_bytes and unsent > 0:
             return [Transfer("sending the remainder", max(0, self.flushed_bytes - unsent), self.flushed_bytes)]
@@ -338,7 +339,8 @@ class Session:
             case messages.Pull():
                 if not self._replica.load(message, body):
                     self._ask_for_a_pull()
-                self.report()
+                self._pulled, self._to_pull = (self._pulled + len(body)) * bool(message.bytes_left), message.bytes_left
+                self.report() if not message.bytes_left else None
             case messages.Orders():
                 self._exchange.follow(message)
             case messages.Restart() if not self._is_parked:

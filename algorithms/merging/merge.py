@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from gradwire.compression.delta import Delta
 from gradwire.core.plan import Plan
+from gradwire.core.tensors.checksum import BLOCK
+from gradwire.core.tensors.spool import Spool
 
 
 class Zeros:
@@ -17,14 +18,17 @@ class Zeros:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free: dict[int, list[Tensor]] = defaultdict(list)
+        self._free: list[Tensor] = []
 
     def take(self, size: int) -> Tensor:
-        free = self._free[size]
-        return free.pop() if free else torch.zeros(size, dtype=torch.float32, device=self._device)
+        """Fragments differ by a block at most, and so share their vectors."""
+        fitting = (index for index, each in enumerate(self._free) if size <= len(each) <= size + 2 * BLOCK)
+        if (found := next(fitting, None)) is not None:
+            return self._free.pop(found)[:size]
+        return torch.zeros(size + BLOCK * (size >= BLOCK), dtype=torch.float32, device=self._device)[:size]
 
     def give_back(self, vector: Tensor) -> None:
-        self._free[len(vector)].append(vector)
+        self._free.append(vector if vector._base is None else vector._base)
 
 
 class Merge(ABC):
@@ -46,6 +50,14 @@ class Merge(ABC):
 
     def add_to(self, target: Tensor, rate: float = 1.0) -> None:
         target.add_(self.as_vector(), alpha=rate)
+
+    @property
+    def nbytes(self) -> int:
+        """That `park` would free."""
+        return 0
+
+    def park(self, spool: Spool) -> None:  # noqa: B027
+        """Keep what it has on disk, until it is next used."""
 
     def release(self) -> None:  # noqa: B027 (few rules borrow anything)
         """Give back what was borrowed from `Zeros`."""

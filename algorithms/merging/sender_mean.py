@@ -71,7 +71,7 @@ def _raise(values: Tensor, power: float) -> Tensor:
 
 
 def _stretch_length(target: Tensor, values: int) -> int:
-    """A power of two, since `Zeros` keeps a vector of each size."""
+    """A power of two, so that `Zeros` keeps few vectors."""
     wanted = max(_STRETCH, _LEAST_VALUES * len(target) // max(1, values)) if is_on_host(target) else 2 * len(target)
     return min(len(target), 1 << wanted.bit_length() - 1)
 

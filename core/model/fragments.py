@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from gradwire.core.errors import PeerError
 from gradwire.core.tensors.checksum import BLOCK
+from gradwire.core.tensors.spool import is_large
 
 Shapes = tuple[tuple[int, ...], ...]
 
 LEAST_WEIGHTS = 1 << 22  # in a fragment; below this, the fixed cost of a message outweighs the smoother traffic
 MAX_FRAGMENTS = 8
+FRAGMENTS_OF_A_LARGE_MODEL = 32  # what the rounds take besides the weights is a few fragments' worth
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Fragments:
 
 def fragment_count(weights: int) -> int:
     """A power of two, so that the fragments spread evenly over the usual numbers of steps."""
+    if is_large(weights) and weights >= MAX_FRAGMENTS * 2 * LEAST_WEIGHTS:
+        return FRAGMENTS_OF_A_LARGE_MODEL
     return min(MAX_FRAGMENTS, 1 << max(0, (weights // LEAST_WEIGHTS).bit_length() - 1))
 
 

@@ -19,6 +19,7 @@ from gradwire.core.tensors.raw import DTYPES, Buffer, copy_into, digest, dtype_n
 
 Kind = Literal["trained", "frozen", "base", "tied", "buffer"]  # a base is frozen too, and never travels
 
+PIECE_WEIGHTS = 1 << 20
 _PRECISIONS = {"float32", "bfloat16", "float16"}
 _STATISTIC = re.compile(r"running|mean|var|std|avg|average|ema|cent(er|re)|stat|sum|total|count", re.IGNORECASE)
 _STORE = re.compile(r"queue|bank|memory|history|cache|mask", re.IGNORECASE)
@@ -94,9 +95,9 @@ class Layout:
         self.size = sum(entry.size for entry in self.trained)
         self.fingerprint = hashlib.sha256(msgspec.json.encode(self.entries)).hexdigest()
         self.starts = list(itertools.accumulate((entry.size for entry in self.trained), initial=0))
-        # What a pull can hold. The view is fp32 whatever the model's own types.
-        as_view = [msgspec.structs.replace(entry, dtype="float32") for entry in self.trained]
-        self.pulled = as_view + self.buffers + self.frozen
+        # What a pull can hold. The view is fp32 whatever the model's own types, and travels in pieces.
+        self.view_pieces = [Entry(e.name, "trained", "float32", (size,)) for e in self.trained for size in _cut(e.size)]
+        self.pulled = self.view_pieces + self.buffers + self.frozen
         if not self.size:
             raise UsageError("the model has no weights to train")
 
@@ -140,6 +141,10 @@ class Layout:
         """Views of a flat vector, one for each trained tensor."""
         pieces = vector.split([entry.size for entry in self.trained])
         return [piece.view(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+
+    def pieces_of(self, vector: Tensor) -> list[Tensor]:
+        """Views of a flat vector, one for each of `view_pieces`."""
+        return list(vector.split([entry.size for entry in self.view_pieces]))
 
     def spans_within(self, indices: Iterable[int], part: slice) -> list[slice]:
         """Where these trained tensors lie in a part of the flat vector, counted from the part's start."""
@@ -232,6 +237,10 @@ def types_of(entries: Iterable[Entry]) -> dict[str, str]:
     return {entry.name: entry.dtype for entry in entries}
 
 
+def _cut(size: int) -> list[int]:
+    return [min(PIECE_WEIGHTS, size - start) for start in range(0, size, PIECE_WEIGHTS)]
+
+
 def _has_address(tensor: Tensor) -> bool:
     return bool(tensor.numel()) and not packed.is_sharded(tensor)
 
@@ -282,14 +291,16 @@ def _fits(entry: Entry, tensor: Tensor | None) -> bool:
 
 
 def read_tensors(entries: Sequence[Entry], data: Buffer) -> list[Tensor]:
-    """Tensors whose bytes lie end to end."""
+    return list(tensors_in(entries, data))
+
+
+def tensors_in(entries: Sequence[Entry], data: Buffer) -> Iterator[Tensor]:
+    """Tensors whose bytes lie end to end. Each is copied out only when its turn comes."""
     if len(data) != sum(entry.nbytes for entry in entries):
         raise PeerError("a message's size does not fit the model's tensors")
-    tensors, offset, view = [], 0, memoryview(data)
-    for entry in entries:
-        tensors.append(from_raw_bytes(view[offset : offset + entry.nbytes], DTYPES[entry.dtype], entry.shape))
-        offset += entry.nbytes
-    return tensors
+    starts, view = itertools.accumulate((entry.nbytes for entry in entries), initial=0), memoryview(data)
+    places = zip(entries, starts, strict=False)
+    return (from_raw_bytes(view[at : at + entry.nbytes], DTYPES[entry.dtype], entry.shape) for entry, at in places)
 
 
 def first_difference(ours: Sequence[Entry], theirs: Sequence[Entry], there: str) -> str | None:

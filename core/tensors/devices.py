@@ -23,6 +23,11 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+def room_in_memory() -> int:
+    """What this process could have, if all other programs gave way."""
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
 def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

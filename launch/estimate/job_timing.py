@@ -63,5 +63,6 @@ def time_job(source: JobSource, settings: Settings) -> Timed:
         cpu_seconds=cpu_seconds,
         steps=steps if steps < math.inf else None,
         epoch_steps=epoch_steps,
+        validates=bool(job.val),
         batch_bytes=0.0 if settings.local_data else fmean(len(pack_batch(each)[0]) for each in batches) / passes,
     )

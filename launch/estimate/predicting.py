@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from gradwire.algorithms.measurements import Measurements, ModelFacts, Route
-from gradwire.algorithms.planning import costs, wording
+from gradwire.algorithms.planning import costs, memory, wording
 from gradwire.algorithms.planning.forecast import best_count, forecast, limit_of
 from gradwire.algorithms.planning.planner import is_left_to_gradwire, is_scaled
 from gradwire.compression.registry import decode, parse_codec
@@ -67,6 +67,7 @@ def predict(
         speed_up = expected.speed_up * timed.step_seconds / expected.alone_seconds
         is_worth_it = count == 1 or speed_up >= before[1] + _WORTH_IT * (count - before[0])
         is_crowded = limit == "compute" and expected.alone_seconds > 1.25 * timed.step_seconds and shared_cores
+        size, steps_on_server = measured.model.size, expected.plan.payload == "gradient"
         estimates.append(
             Estimate(
                 workers=count,
@@ -78,6 +79,8 @@ def predict(
                 plan=str(expected.plan),
                 step_seconds=timed.step_seconds,
                 batches=round(measured.run_steps * measured.workers),
+                server_bytes=memory.server_bytes(size, timed.validates, steps_on_server, timed.is_adaptive),
+                worker_bytes=memory.worker_bytes(size, timed.is_script),
             )
         )
         before = (count, speed_up) if is_worth_it and count > 1 else before

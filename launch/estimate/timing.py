@@ -25,6 +25,7 @@ class Timed(msgspec.Struct, frozen=True, kw_only=True):
     epoch_steps: int | None = None
     is_divided: bool = True  # or else each worker takes all of those steps
     is_script: bool = False
+    validates: bool = False  # on the server
     batch_bytes: float = 0.0  # that the server sends, on average
 
 

@@ -27,6 +27,7 @@ from gradwire.core.plan import Plan
 from gradwire.core.settings import values
 from gradwire.core.settings.declared import Settings
 from gradwire.core.tensors.devices import pick_device
+from gradwire.core.tensors.spool import bytes_in
 from gradwire.core.tensors.transfer import on_gpu
 from gradwire.core.text import format_bytes, format_duration
 from gradwire.launch.processes.threads import cpu_threads
@@ -117,7 +118,8 @@ class _DryRun:
         replica, held = built.replica, server.model.copy_view()
         self._pull_bytes = replica.layout.pull_bytes(with_frozen=replica.frozen_digest != server.model.frozen_digest)
         wanted = replica.differing(memoryview(held.digests))
-        replica.load(Pull(0, held.checksum, wanted), memoryview(b"".join(held.tensors[index] for index in wanted)))
+        body = b"".join(bytes_in(held.tensors[index]) for index in wanted)
+        replica.load(Pull(0, held.checksum, wanted), memoryview(body))
         return built
 
     def _exchange(

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.plan import Plan
 from gradwire.core.tensors.checksum import Checksum, checksum_value
 from gradwire.core.tensors.raw import digest, digests, raw_bytes
+from gradwire.core.tensors.spool import Spool, is_large
 from gradwire.server.model.decoding import Contribution
 from gradwire.server.model.requests import ApplyEdit, CloseRound, Publication, ViewCopy
 from gradwire.server.model.side_effects import SideEffects
@@ -49,6 +51,14 @@ class Gathered:
     count: int = 0
     buffer_sums: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     edits: list[tuple[dict[int, Tensor], float]] = field(default_factory=list)  # and their weight
+
+    @property
+    def nbytes(self) -> int:
+        return self.merge.nbytes + (len(self.only.payload or b"") if self.only else 0)
+
+    def park(self, spool: Spool) -> None:
+        self.merge.park(spool)
+        self.only = None
 
 
 @dataclass(frozen=True)
@@ -74,11 +84,12 @@ class ModelValues:
 
 
 class GlobalModel:
-    def __init__(self, weights: TrueWeights, stepper: Stepper | None) -> None:
-        """With no `stepper`, only workers step."""
+    def __init__(self, weights: TrueWeights, stepper: Stepper | None, folder: Callable[[], Path] | None = None) -> None:
+        """With no `stepper`, only workers step. A large model keeps in `folder` what would be further copies."""
         layout = weights.layout
         self.layout, self.fragments = layout, Fragments(layout.shapes)
-        self.weights, self.stepper = weights, stepper
+        self.weights, self.stepper, self._folder = weights, stepper, folder
+        self.is_large = is_large(layout.size) and weights.flat.is_cpu
         self.extra: dict[str, Any] = {}  # these two are replaced, never changed in place
         self.attributes: dict[str, Any] = {}
         self._digits: dict[str, dict[str, Tensor]] = {}  # by worker
@@ -160,8 +171,8 @@ class GlobalModel:
     def take_view(self, body: memoryview) -> None:
         """A script's, in place of weights that are older. Raises PeerError before it changes anything."""
         layout = self.layout
-        tensors = read_tensors(layout.pulled[: len(layout.trained) + len(layout.buffers)], body)
-        pieces, buffers = tensors[: len(layout.trained)], tensors[len(layout.trained) :]
+        tensors = read_tensors(layout.view_pieces + layout.buffers, body)
+        pieces, buffers = tensors[: len(layout.view_pieces)], tensors[len(layout.view_pieces) :]
         if not all(piece.isfinite().all() for piece in pieces):
             raise PeerError("its view is not finite")
         view = torch.cat([piece.view(-1) for piece in pieces])
@@ -174,9 +185,13 @@ class GlobalModel:
         return digest(self._published_buffers)
 
     def copy_view(self) -> ViewCopy:
-        changing = [*self.layout.split(self.view.to("cpu", copy=True)), *self._published_buffers]
-        hashes = b"".join(digests(changing) + self._frozen_digests)
-        return ViewCopy(self.view_checksum, hashes, [raw_bytes(tensor) for tensor in changing + self._frozen])
+        pieces, spool = self.layout.pieces_of(self.view.cpu()), self.new_spool()
+        hashes = b"".join(digests([*pieces, *self._published_buffers]) + self._frozen_digests)
+        unchanging = map(raw_bytes, self._published_buffers + self._frozen)
+        return ViewCopy(self.view_checksum, hashes, [*(spool.put(raw_bytes(each)) for each in pieces), *unchanging])
+
+    def new_spool(self) -> Spool:
+        return Spool(self._folder if self.is_large else None)
 
     def values(self, copy: bool = True) -> ModelValues:
         if self.stepper and self.stepper.has_eval_mode:
@@ -212,7 +227,7 @@ class GlobalModel:
         weights = TrueWeights(layout.training_also(changed), self.true.device)
         if self.stepper:
             self.stepper.train_also(weights)
-        following = GlobalModel(weights, self.stepper)
+        following = GlobalModel(weights, self.stepper, self._folder)
         following.extra, following.attributes = self.extra, self.attributes
         return following
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gradwire.algorithms.scaling.noise import Noise
 from gradwire.core.plan import Plan, Scale
 from gradwire.core.records import Finding
-from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol.messages import Edit, Push
 
 MAJORITY = 3  # the fewest workers among whom one can be outvoted
@@ -136,7 +136,7 @@ class CopyView:
 class ViewCopy:
     checksum: int
     digests: bytes
-    tensors: list[Buffer]  # in the order of the layout's `pulled`
+    tensors: list[Chunk]  # in the order of the layout's `pulled`
 
 
 Request = AddPush | CloseRound | DiscardRound | Publish | ApplyEdit | CopyView

@@ -6,6 +6,7 @@ import torch
 
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.weights import FlatWeights
+from gradwire.core.tensors.spool import is_large
 
 
 class TrueWeights(FlatWeights):
@@ -14,10 +15,11 @@ class TrueWeights(FlatWeights):
         self.copy_from_model()
 
     def release(self) -> None:
-        """Give each parameter memory of its own again, as savers such as safetensors expect."""
+        """Give each parameter a storage of its own again, as savers expect. In a large model, with no copy."""
+        is_shared = is_large(self.layout.size) and self.flat.is_cpu
         for piece, parameter in zip(self.pieces, self.parameters, strict=True):
             if parameter.data_ptr() == piece.data_ptr():
-                parameter.data = piece.clone()
+                parameter.data = torch.from_numpy(piece.numpy()) if is_shared else piece.clone()
 
     def _take(self, index: int) -> None:
         super()._take(index)

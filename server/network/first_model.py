@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 
-import psutil
+import torch
 
-from gradwire.core.errors import GradwireError, PeerError
+from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.model.base import Origin
-from gradwire.core.model.layout import Entry, read_tensors
-from gradwire.core.tensors.raw import DTYPES
-from gradwire.core.text import format_bytes, printable
+from gradwire.core.model.layout import Entry
+from gradwire.core.tensors.raw import DTYPES, raw_bytes
+from gradwire.core.text import printable
 from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import Endpoint
 from gradwire.server.run.setup import RunSetup
@@ -25,26 +26,19 @@ class FirstModelUpload:
         self._setup, self._link = setup, link
         self._knocked: set[int] = set()
         self._proposals: dict[int, int] = {}  # peer -> bytes; the first is uploading
+        self._arriving: _Arriving | None = None
+        link.inbox_bytes = 4 * limits.PART_BYTES
 
     def hear(self, peer: int, message: messages.Message, body: memoryview) -> None:
         match message:
             case messages.Knock():
                 self._knocked.add(peer)
                 self._link.send(peer, self._setup.offer)
-            case messages.Propose() if message.model_bytes > (memory := psutil.virtual_memory().total) / 2:
-                self._refuse(
-                    peer,
-                    f"a model of {format_bytes(message.model_bytes)} does not fit the server's {format_bytes(memory)}",
-                )
             case messages.Propose() if peer not in self._proposals:
-                self._proposals[peer] = message.model_bytes
-                if len(self._proposals) == 1:
-                    self._call_next()
-            case messages.FirstModel() if peer == next(iter(self._proposals), None):
+                self._propose(peer, message)
+            case messages.FirstModel() | messages.Part() if peer == next(iter(self._proposals), None):
                 try:
-                    values = read_tensors(_checked(message.layout, message.origin), body)
-                    self._setup.adopt(message.layout, values, message.is_adaptive, message.origin, message.seed)
-                    log.info("the run trains the %s of the first script", printable(message.name))
+                    self._receive(message, body, self._proposals[peer])
                 except PeerError as error:
                     self._refuse(peer, str(error))
                 except GradwireError as error:
@@ -61,16 +55,60 @@ class FirstModelUpload:
         was_uploading = peer == next(iter(self._proposals), None)
         self._proposals.pop(peer, None)
         if was_uploading:
+            self._arriving = None
             self._call_next()
 
+    def _propose(self, peer: int, proposal: messages.Propose) -> None:
+        try:
+            self._setup.check_memory(proposal.model_bytes // 4, is_adaptive=False)
+        except UsageError as error:
+            return self._refuse(peer, str(error))
+        self._proposals[peer] = proposal.model_bytes
+        if len(self._proposals) == 1:
+            self._call_next()
+
+    def _receive(self, message: messages.FirstModel | messages.Part, body: memoryview, proposed: int) -> None:
+        if isinstance(message, messages.FirstModel):
+            self._arriving = _Arriving(message, 2 * proposed)  # doubles count there as fp32
+        if (arriving := self._arriving) is None:
+            raise PeerError("its weights came before their layout")
+        if arriving.add(body):
+            first, self._arriving = arriving.first, None
+            self._setup.adopt(first.layout, arriving.tensors, first.is_adaptive, first.origin, first.seed)
+            log.info("the run trains the %s of the first script", printable(first.name))
+
     def _call_next(self) -> None:
-        for peer, size in list(self._proposals.items())[:1]:
-            self._link.raise_limit(peer, limits.payload_limit(2 * size))  # doubles count there as fp32
+        for peer in list(self._proposals)[:1]:
+            self._link.raise_limit(peer, limits.payload_limit(limits.PART_BYTES))
             self._link.send(peer, messages.Upload())
 
     def _refuse(self, peer: int, reason: str) -> None:
         self._link.send(peer, messages.Refusal(reason[: limits.MAX_TEXT_LENGTH]))
         self._link.drop(peer, "its model was refused")
+
+
+class _Arriving:
+    """Parts go straight into the tensors, so that the model is never here twice."""
+
+    def __init__(self, first: messages.FirstModel, most_bytes: int) -> None:
+        self.first, entries = first, _checked(first.layout, first.origin)
+        if sum(entry.nbytes for entry in entries) > most_bytes:
+            raise PeerError("its model is larger than it has said")
+        self.tensors = [torch.empty(entry.shape, dtype=DTYPES[entry.dtype]) for entry in entries]
+        self._unfilled = deque(raw_bytes(tensor) for tensor in self.tensors if tensor.numel())
+
+    def add(self, part: memoryview) -> bool:
+        """Whether that was the last."""
+        while len(part):
+            if not self._unfilled:
+                raise PeerError("a message's size does not fit the model's tensors")
+            room = self._unfilled.popleft()
+            size = min(len(part), len(room))
+            room[:size], part = part[:size], part[size:]
+            self._unfilled.extendleft([room[size:]] * (size < len(room)))
+        for tensor in () if self._unfilled else self.tensors:
+            tensor.view(torch.uint8).clamp_(max=1) if tensor.dtype == torch.bool else None
+        return not self._unfilled
 
 
 def _checked(entries: list[Entry], origin: Origin) -> list[Entry]:

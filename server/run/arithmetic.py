@@ -14,7 +14,7 @@ from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.job.user_code import user_code
 from gradwire.core.plan import Plan
 from gradwire.core.tensors.transfer import on_gpu
-from gradwire.protocol.limits import INBOX_BYTES
+from gradwire.protocol.limits import inbox_bytes
 from gradwire.server.guard.directions import sketch_of
 from gradwire.server.guard.guard import Guard
 from gradwire.server.model import requests
@@ -22,6 +22,8 @@ from gradwire.server.model.decoding import Contribution, decode_push
 from gradwire.server.model.global_model import Gathered, GlobalModel
 
 _MOST_SKETCHES = 4  # of a round; they stand for all its pushes, and each costs a pass
+
+_OPEN_SHARE = 1 / 32  # of a large model's bytes, for rounds that wait
 
 
 class Arithmetic:
@@ -81,6 +83,7 @@ class Arithmetic:
         model, stepper, attributes = self._model, self._model.stepper, self._model.attributes
         for held in self._guard.release(request.round):
             self._gather(request.round, held, request.plan)
+        self._park_other_rounds(request.round)
         gathered = self._rounds.pop(request.round, None)  # none, if all were refused
         if stepper:
             with user_code("the job's scheduler", GradwireError):
@@ -95,7 +98,17 @@ class Arithmetic:
         return requests.RoundClosed(publication, rate, seconds, changed, newly_set, noise)
 
     def _gather(self, round_id: int, contribution: Contribution, plan: Plan) -> None:
+        self._park_other_rounds(round_id)
         self._rounds[round_id] = self._model.gather(self._rounds.get(round_id), contribution, plan)
+
+    def _park_other_rounds(self, round_id: int) -> None:
+        """Every fragment has a round open while one worker lags, and their dense sums are a copy of the model."""
+        others = [gathered for number, gathered in self._rounds.items() if number != round_id and self._model.is_large]
+        room = _OPEN_SHARE * self._model.true.nbytes
+        for gathered in others:  # the oldest will close first
+            if gathered.nbytes > room:
+                gathered.park(self._model.new_spool())
+            room -= gathered.nbytes
 
 
 class ModelThread:
@@ -108,21 +121,41 @@ class ModelThread:
         self._room = threading.Condition()
         self._waiting_bytes = 0
         self._has_failed = False
+        self._most_waiting = inbox_bytes(model.layout.size)
+        self._deferred: list[tuple[Callable[[], object], int]] | None = None
 
     def request(self, request: requests.Request) -> None:
         """Waits while too many pushes do, which in turn makes the link hold back further uploads."""
         size = len(request.body) if isinstance(request, requests.AddPush) else 0
         with self._room:
-            self._room.wait_for(lambda: not size or self._waiting_bytes < INBOX_BYTES)
+            self._room.wait_for(
+                lambda: not size or self._deferred is not None or self._waiting_bytes < self._most_waiting
+            )
             self._waiting_bytes += size
-        self._thread.submit(self._run, lambda: self._arithmetic.answer(request), size)
+        self._submit(lambda: self._arithmetic.answer(request), size)
 
     def call(self, task: Callable[[], object]) -> None:
         """Its result is posted in order with the answers, so it has seen just the rounds answered before it."""
-        self._thread.submit(self._run, task, 0)
+        self._submit(task, 0)
+
+    def hold(self) -> None:
+        """Whatever is asked from now on waits for `resume`."""
+        self._deferred = []
+
+    def resume(self, first: Callable[[], object] | None = None) -> None:
+        deferred, self._deferred = self._deferred or [], None
+        for task, size in [(first, 0), *deferred] if first else deferred:
+            self._submit(task, size)
 
     def close(self) -> None:
+        self.resume()
         self._thread.shutdown()
+
+    def _submit(self, task: Callable[[], object], size: int) -> None:
+        if self._deferred is None:
+            self._thread.submit(self._run, task, size)
+        else:
+            self._deferred.append((task, size))
 
     def _run(self, task: Callable[[], object], size: int) -> None:
         try:

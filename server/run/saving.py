@@ -15,7 +15,7 @@ from gradwire.server.control.coordinator import Coordinator
 from gradwire.server.model.global_model import DIVERGED, ModelValues
 from gradwire.server.run.arithmetic import ModelThread
 from gradwire.server.run.setup import RunSetup
-from gradwire.server.run.upkeep import Continuation, Position, Upkeep
+from gradwire.server.run.upkeep import Continuation, Position, Upkeep, warn_on_failure
 from gradwire.server.storage.stored_weights import model_state
 
 _ASSUMED_DISK_RATE = 100e6
@@ -61,7 +61,9 @@ class Saver(Upkeep):
         is_at_risk = self._coordinator.seconds_ending > _LONG_FLUSH_SECONDS and not self._has_saved_in_flush
         if (is_due or is_at_risk or self._asking) and self._is_idle:
             self._is_copying, self._has_saved_in_flush = True, self._has_saved_in_flush or is_at_risk
-            self._model_thread.call(self._copy)
+            self._model_thread.call(self._lend if self._model.is_large else self._copy)
+            if self._model.is_large:
+                self._model_thread.hold()
 
     def save_last(self) -> ModelValues:
         """After `close`. The model comes first, since it is the smaller file and the one that the user came for."""
@@ -94,6 +96,27 @@ class Saver(Upkeep):
             self._last = now
 
         return Continuation(self._coordinator, write)
+
+    def _lend(self) -> Continuation:
+        """A large model is not copied. Its own thread writes it, and the rounds wait for that."""
+        live = self._model.state_dict() if self._model.is_finite() else None
+
+        def write() -> None:
+            (asking, self._asking), now = (self._asking, []), Position.of(self._coordinator)
+            arguments = (live and self._state(live), now.rounds, self._is_milestone(now), asking)
+
+            def on_the_models_thread() -> Continuation:
+                warn_on_failure(self._complaint, self._write, *arguments)
+                return Continuation(self._coordinator, self._note_written)
+
+            self._model_thread.resume(on_the_models_thread)
+            self._last = now
+
+        return Continuation(self._coordinator, write)
+
+    def _note_written(self) -> None:
+        """The time to the next counts from here, or a slow disk would leave none for training."""
+        self._is_copying, self._last = False, self._last._replace(seconds=self._coordinator.progress.elapsed)
 
     def _is_milestone(self, now: Position) -> bool:
         return now.has_passed(self._last, self._settings.milestone_every)

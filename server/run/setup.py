@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.algorithms.planning import memory
 from gradwire.algorithms.planning.planner import choose_mode
 from gradwire.core.errors import GradwireError, UsageError
 from gradwire.core.files import folder_bytes, remove
@@ -24,7 +25,7 @@ from gradwire.core.model.layout import Entry, Layout
 from gradwire.core.model.modes import enter_training_mode
 from gradwire.core.model.stand_in import stand_in
 from gradwire.core.settings.declared import DECLARED, Settings
-from gradwire.core.tensors.devices import pick_device
+from gradwire.core.tensors.devices import pick_device, room_in_memory
 from gradwire.core.tensors.transfer import on_gpu
 from gradwire.protocol.messages import Offer
 from gradwire.server.data.feeder import DataShape
@@ -131,16 +132,24 @@ class RunSetup:
     def adopt(
         self,
         entries: Sequence[Entry],
-        values: Sequence[Tensor] | None,
+        values: list[Tensor] | None,
         is_adaptive: bool,
         origin: Origin,
         seed: int = 0,
     ) -> None:
-        """A worker's model, of which the server has the tensors and no code."""
+        """A worker's model, of which the server has the tensors and no code. It empties `values`, to free them."""
         with on_gpu(self._device):
             base = [entry.name for entry in entries if entry.kind == "base"]
-            self._take_model(Layout(stand_in(entries, values), base=base), origin, "Adam" if is_adaptive else "SGD")
+            layout = Layout(stand_in(entries, values), base=base)
+            values.clear() if values else None
+            self._take_model(layout, origin, "Adam" if is_adaptive else "SGD")
         self.manifest.recipe.setdefault("script_seed", seed)
+
+    def check_memory(self, weights: int, is_adaptive: bool) -> None:
+        """Raises UsageError."""
+        job, steps = self.job, choose_mode(self.settings) in ("sync", "async")
+        needed = memory.server_bytes(weights, bool(job and job.definition.val), steps and bool(job), is_adaptive)
+        memory.check_fit("the server", weights, needed, room_in_memory())
 
     def take_checkpoint(self) -> dict[str, Any] | None:
         """What the model has not taken of the one that is resumed."""
@@ -168,12 +177,13 @@ class RunSetup:
             torch.set_num_threads(1)  # idle threads spin, and take the cores of workers on the same machine
         if earlier:
             earlier.check_model(as_built.entries, origin)
+        self.check_memory(as_built.size, is_adaptive=False)
         first = load_first_weights(as_built, origin, self.store, self.settings.init_from)
         weights = TrueWeights(first.layout, place_model(first.layout, self._device))
         stepper = job.make_stepper(weights) if job else None
         if job and stepper and (lighter := job.drop_base(first.layout, stepper)):
             stepper = job.make_stepper(weights := TrueWeights(lighter, weights.device))
-        self.model, layout = GlobalModel(weights, stepper), weights.layout
+        self.model, layout = GlobalModel(weights, stepper, lambda: self.folder.path), weights.layout
         self.settings = settings_for(stepper, self.settings) if stepper else self.settings
         check_savable(layout.model)
         source_digest = None if first.checkpoint else first.digest
@@ -205,6 +215,7 @@ class RunSetup:
 
     def _check_that_the_run_fits(self) -> None:
         settings, layout = self.settings, self.model.layout
+        self.check_memory(layout.size, self.is_adaptive)
         has_state = self.model.stepper and choose_mode(settings) != "local"
         copies = 4 if has_state else 3  # weights, view and the optimizer's state
         milestones = (

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from gradwire.algorithms.planning import memory
 from gradwire.algorithms.scaling.optimizers import Scaler
 from gradwire.core.errors import JobDiffersError, UsageError
 from gradwire.core.job.building import build_model
@@ -18,6 +19,7 @@ from gradwire.core.optimizers.rates import Adaptation
 from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.plan import Plan
 from gradwire.core.settings.declared import Settings
+from gradwire.core.tensors.devices import room_in_memory
 from gradwire.core.text import printable
 from gradwire.protocol.messages import JobOffer, Offer
 from gradwire.worker.job.engine import Engine, Result, TorchEngine
@@ -45,6 +47,9 @@ class BuiltJob:
         offered = job_in(offer)
         self.offer, self.seed, self.settings, self.device = offer, offered.seed, settings, device
         self.job, self.own, layout = build_as_offered(source, offer, settings, device)
+        if device.type == "cpu":
+            needed = memory.worker_bytes(layout.size, is_script=False) + 2 * layout.pull_bytes()  # and the gradients
+            memory.check_fit("this worker", layout.size, needed, room_in_memory())
         self.model, self.replica = layout.model, Replica(Weights(layout, device))
         self.stepper = Stepper(self.job, self.model, self.replica.weights)
         self.scaler = Scaler()

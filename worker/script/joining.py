@@ -6,13 +6,15 @@ import time
 from collections import Counter
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from gradwire.algorithms.planning import memory
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.errors import GradwireError, PeerError, RunFailedError, UsageError
 from gradwire.core.model.base import Origin, lay_out
-from gradwire.core.model.layout import Entry, Layout, read_tensors
+from gradwire.core.model.layout import Entry, Layout, tensors_in
 from gradwire.core.optimizers.rates import is_adaptive
+from gradwire.core.tensors.devices import room_in_memory
 from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.worker.hooks import LoopHooks
@@ -29,6 +31,8 @@ _NEXT_BLOCK = (
     "Start `gradwire serve` again, with --stay to serve every block"
 )
 _ENDED = "its weights are in the run folder"
+
+_STILL_TO_COME = 3  # copies: the gradients and Adam's state
 
 _finished_with: set[str] = set()  # servers, which may still be announcing their end when the next block opens
 _blocks: Counter[str] = Counter()  # that this process has finished, by the server's address
@@ -47,7 +51,7 @@ class ScriptHooks(LoopHooks):
         self._own.note_fingerprints(self._origin.fingerprints if self._origin else {})
         self.offer: messages.Offer | None = None
         self.mirror: Mirror | None = None
-        self.final_weights: tuple[list[Entry], list[Tensor]] | None = None
+        self.final_weights: tuple[list[Entry], memoryview] | None = None
         self.sleep, self._earlier_blocks = SleepWatch(), _blocks[server]
         self._lost_at: float | None = None
 
@@ -66,7 +70,8 @@ class ScriptHooks(LoopHooks):
                 self._own.note_fingerprints(self._origin.fingerprints)
             return self._layout.pull_bytes(with_frozen=True)
         if self.offer is None or offer.layout != self.offer.layout:
-            self.mirror = Mirror(self._own.layout_as_offered(offer), self._optimizers)
+            layout = self._own.layout_as_offered(offer)
+            self.mirror = Mirror(layout, self._optimizers, _place_for_mirror(layout))
             self.other_precision = self._own.other_precision
             self.replica = Replica(self.mirror, defers_buffers=True)
         self.offer, self.unscaled = offer, unknown_among(self._optimizers.known)
@@ -119,6 +124,19 @@ class ScriptHooks(LoopHooks):
         if not by_name.keys() >= set(end.tensors):
             raise PeerError("the final weights name a tensor that the model does not have")
         entries = [by_name[name] for name in end.tensors]
-        self.final_weights = entries, read_tensors(entries, body)
+        tensors_in(entries, body)  # which checks the size
+        self.final_weights = entries, body
         _finished_with.add(end.incarnation)
         _blocks[self._server] += 1
+
+
+def _place_for_mirror(layout: Layout) -> torch.device:
+    """The model's device or, if that is short of memory, the host. Raises UsageError if neither has room."""
+    device, needed = layout.tensors(layout.trained[:1])[0].device, memory.worker_bytes(layout.size, is_script=True)
+    if device.type == "cuda":
+        unused = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        if needed + _STILL_TO_COME * 4 * layout.size < (unused - torch.cuda.memory_allocated(device)) / 2:
+            return device
+    alone = 2 * sum(entry.nbytes for entry in layout.trained) * (device.type != "cuda")  # weights and gradients
+    memory.check_fit("this worker", layout.size, needed + alone, room_in_memory())
+    return torch.device("cpu") if device.type == "cuda" else device

@@ -210,7 +210,7 @@ class Loop:
         """Before a step. `turns` of the script's innermost loop make one."""
         progress = self._progress
         if number == 1:
-            found = progress.total or loop_length(inspect.currentframe(), turns, is_whole_script=False).steps
+            found = progress.total or loop_length(inspect.currentframe(), turns, False, self.reader.steps).steps
             progress.total = round(found or 0)
             self.schedule.assume([gap if self._is_in_pass or gap == 1 else 0 for gap in self._told_gaps])
         progress.total = progress.total or self.schedule.length

@@ -15,8 +15,8 @@ from gradwire.worker.script.optimizers import Optimizers
 
 
 class Mirror(FlatWeights):
-    def __init__(self, layout: Layout, optimizers: Optimizers) -> None:
-        super().__init__(layout, layout.tensors(layout.trained[:1])[0].device)
+    def __init__(self, layout: Layout, optimizers: Optimizers, device: torch.device) -> None:
+        super().__init__(layout, device)
         self._optimizers = optimizers
         self._newer: set[int] = set()  # pieces with updates that the model lacks
         self._behind: dict[int, Tensor] = {}  # what the model held instead, when the loop last went on

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from gradwire.core.errors import UsageError
+from gradwire.core.model.layout import tensors_in
 from gradwire.protocol.messages import Finished
 from gradwire.worker.client import Client
 from gradwire.worker.script.edits import Edits
@@ -97,6 +98,7 @@ class Sharing:
 
     def _take_final_weights(self) -> None:
         if (mirror := self._hooks.mirror) and self._hooks.final_weights:
-            mirror.layout.assign(*self._hooks.final_weights)
+            entries, body = self._hooks.final_weights
+            mirror.layout.assign(entries, tensors_in(entries, body))
             self._optimizers.settle_on(mirror.parameters)
             self._has_final_weights = True

@@ -20,6 +20,7 @@ from gradwire.worker.meter import Meter
 from gradwire.worker.sync.replica import Decoded, Replica, Unsent
 
 _FINAL_CODECS = ("none", "fp16", "int8")
+_MOST_DECODED = 8  # updates that wait for the loop
 _FINAL_SHARE = 0.05  # of all that was pushed before
 
 Send = Callable[[messages.Message, Sequence[Buffer]], None]
@@ -46,7 +47,7 @@ class Exchange:
         self._steps = 0  # since the last fragment's push
         self._steps_since = [0] * len(replica.fragments.parts)
         self._pushed_at: float | None = None
-        self._decoding_places = threading.Semaphore(2 * len(replica.fragments.parts))
+        self._decoding_places = threading.Semaphore(min(_MOST_DECODED, 2 * len(replica.fragments.parts)))
         self._waiting: deque[tuple[messages.Message, memoryview, Future[Decoded] | None]] = deque()
 
     # Steps and pushes

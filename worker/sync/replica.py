@@ -29,6 +29,7 @@ from gradwire.core.model.layout import Layout, read_tensors
 from gradwire.core.model.weights import Weights
 from gradwire.core.tensors import transfer
 from gradwire.core.tensors.raw import DIGEST_BYTES, copy_into, differ, digest, digests
+from gradwire.core.tensors.spool import is_large
 from gradwire.protocol.messages import Bookmark, Pull, Push, Update
 from gradwire.worker.sync.adding import add_all_to_parts
 from gradwire.worker.sync.buffers import Buffers
@@ -36,6 +37,7 @@ from gradwire.worker.sync.gradients import GradientSum
 from gradwire.worker.sync.task_queue import TaskQueue
 from gradwire.worker.sync.view import View
 
+_MOST_ROOMS = 3  # snapshots of a large model that wait to be encoded
 _DECAY_AT_ONCE = 0.1  # so that its passes are made only every so many steps
 _WEIGHTS_FOR_THREADS = 1 << 21  # on the CPU; below this, handing over costs about as much as the work
 
@@ -79,9 +81,9 @@ class Replica:
         self.edited: dict[int, int] = {}  # trained tensors, and the step of the script that edited each last
         self.frozen_digest = layout.frozen_digest()
         self._device = device = weights.device
-        is_large = device.type == "cpu" and layout.size >= _WEIGHTS_FOR_THREADS
-        self._coding = TaskQueue("codecs", is_large or transfer.runs_ahead(device))
-        self.view = View(weights.read(), TaskQueue("passes", is_large))
+        has_threads = device.type == "cpu" and layout.size >= _WEIGHTS_FOR_THREADS
+        self._coding = TaskQueue("codecs", has_threads or transfer.runs_ahead(device))
+        self.view = View(weights.read(), TaskQueue("passes", has_threads))
         self._stream = transfer.SideStream(device)
         self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
         self._snapshots: list[Future[Tensor]] = []
@@ -183,6 +185,9 @@ class Replica:
         self, fragment: Fragment, codec: Codec, counts: bool, finish: Callable[[bytes, float], None]
     ) -> Future[Delta | None]:
         """What the codec drops stays in the worker's own weights, so it needs no residual."""
+        encoding = [push.sent for push in self._in_flight if not push.sent.done()]
+        if len(encoding) >= _MOST_ROOMS and is_large(self.layout.size):
+            wait(encoding[: 1 - _MOST_ROOMS])
         room = self._rooms.pop() if self._rooms else self._new_room()
         earlier = [push.sent for push in self._in_flight if push.fragment is fragment]
         snapshot = self.view.subtract_from(self.weights.parts(fragment.span), fragment, room)
@@ -374,7 +379,7 @@ class Replica:
 
     @torch.no_grad()
     def load(self, pull: Pull, body: memoryview) -> bool:
-        """Whether the view now has the server's checksum."""
+        """False if that was the pull's last part, and the view does not have the server's checksum."""
         layout, held = self.layout, self._pulled_tensors()
         if not held.keys() >= set(pull.tensors):
             raise PeerError("a pull names a tensor that the model does not have")
@@ -383,9 +388,13 @@ class Replica:
         for index in pull.tensors:  # one by one, since together they may fill the memory
             entry = layout.pulled[index]
             copy_into(held[index], read_tensors([entry], body[: entry.nbytes])[0])
-            layout.note_written(entry) if entry.kind == "frozen" else None
+            if entry.kind == "frozen":
+                layout.note_written(entry)
+                self.frozen_digest = ""
             body = body[entry.nbytes :]
-        if any(layout.pulled[index].kind == "frozen" for index in pull.tensors):
+        if pull.bytes_left:
+            return True
+        if not self.frozen_digest:
             self.frozen_digest = layout.frozen_digest()
             self.frozen.reset()
         self.restart()
@@ -396,5 +405,5 @@ class Replica:
     def _pulled_tensors(self) -> dict[int, Tensor]:
         """By their place in the layout's `pulled`."""
         layout, following = self.layout, set(self.layout.following)
-        tensors = [*layout.split(self.view.flat), *self.buffers.view, *layout.tensors(layout.frozen)]
+        tensors = [*layout.pieces_of(self.view.flat), *self.buffers.view, *layout.tensors(layout.frozen)]
         return {i: tensors[i] for i, entry in enumerate(layout.pulled) if entry.kind != "frozen" or entry in following}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradwire.core.events import Notice
 from gradwire.core.records import Finding
 from gradwire.core.text import format_rate
+from gradwire.protocol.limits import PART_BYTES
 from gradwire.protocol.messages import Arrived, Bookmark, Contents, Pull, Update, Want
 from gradwire.server.control.state.actions import Outbox
 from gradwire.server.control.state.workers import Workers, WorkerState
@@ -22,6 +23,7 @@ class Downlink:
         self._pull_bytes = max(pull_bytes, _MIN_WINDOW_BYTES)
         self._copies: dict[int, ViewCopy] = {}  # by version
         self._is_copying = False
+        self._broken: int | None = None  # the version of the last pull that broke
 
     @property
     def round_bytes(self) -> int:
@@ -52,6 +54,8 @@ class Downlink:
         served = (w.cursor for w in self._workers.all if not w.status.is_stalled and not w.status.is_spare)
         needed = (cursor.version for cursor in served if cursor.version is not None)
         self._log.append(version, publication, included, min(needed, default=self._log.version), bookmark)
+        if self._broken is not None:
+            self.release_copies()
         for peer in included.keys() & self._workers.by_peer.keys():
             self._workers.by_peer[peer].cursor.awaited = version
 
@@ -85,7 +89,8 @@ class Downlink:
         worker.cursor.version = None
         if now < worker.cursor.next_pull_at:
             return
-        version = max(filter(self._is_worth_replaying, self._copies), default=None)
+        usable = list(filter(self._is_worth_replaying, self._copies))
+        version = self._broken if self._broken in usable else max(usable, default=None)
         if version is not None:
             self._outbox.send(worker.peer, Contents(version), [self._copies[version].digests])
             worker.cursor.version = worker.cursor.pulling = version
@@ -103,23 +108,39 @@ class Downlink:
             return
         copy = self._copies[want.version]
         tensors = sorted({index for index in want.tensors if index < len(copy.tensors)})
-        body = [copy.tensors[index] for index in tensors]
-        worker.cursor.pull_bytes = sum(map(len, body))
-        self._outbox.send(worker.peer, Pull(want.version, copy.checksum, tensors), body)
+        left = worker.cursor.pull_bytes = sum(len(copy.tensors[index]) for index in tensors)
+        part, size = list[int](), 0
+        for index in tensors:
+            part, size = [*part, index], size + len(copy.tensors[index])
+            if PART_BYTES <= size < left:
+                self._send_part(worker, want.version, part, left := left - size)
+                part, size = [], 0
+        self._send_part(worker, want.version, part, 0)
+
+    def _send_part(self, worker: WorkerState, version: int, tensors: list[int], left: int) -> None:
+        copy = self._copies[version]
+        self._outbox.send(worker.peer, Pull(version, copy.checksum, tensors, left), [copy.tensors[i] for i in tensors])
 
     def arrived(self, worker: WorkerState, receipt: Arrived, now: float) -> None:
         if receipt.version >= worker.cursor.awaited > 0:
             worker.cursor.awaited = 0
             worker.timing.note_activity(now)
         if receipt.is_pull:
+            self._broken = None if self._broken == worker.cursor.pulling else self._broken
             worker.cursor.pulling = None
             self.release_copies()
         while worker.cursor.in_transit and worker.cursor.in_transit[0][0] <= receipt.version:
             worker.cursor.in_transit.popleft()
 
+    def note_left(self, worker: WorkerState) -> None:
+        """The copy of a broken pull is kept, so that the worker needs only the rest if it comes back soon."""
+        self._broken = self._broken if worker.cursor.pulling is None else worker.cursor.pulling
+        self.release_copies()
+
     def release_copies(self) -> None:
         if self._copies:
-            wanted = {worker.cursor.pulling for worker in self._workers.all}
+            self._broken = self._broken if self._is_worth_replaying(self._broken) else None
+            wanted = {self._broken, *(worker.cursor.pulling for worker in self._workers.all)}
             self._copies = {version: copy for version, copy in self._copies.items() if version in wanted}
 
     def _note_outrun(self, worker: WorkerState, now: float) -> None:

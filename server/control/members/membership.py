@@ -100,7 +100,7 @@ class Membership:
             self._end_generation(worker, "it left", is_present=False)
             self._pushes.forget(worker)
             self._replanner.scaling.gain.forget(worker.name)
-            self._downlink.release_copies()
+            self._downlink.note_left(worker)
             self._outbox.add(events.WorkerChanged(worker.name, "left", reason))
 
     def dismiss(self, worker: WorkerState, reason: str) -> None:

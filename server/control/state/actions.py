@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradwire.core.events import Event
-from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol.messages import Dataset, Lease, Message
 from gradwire.server.data.ledger import BatchRef
 from gradwire.server.model.requests import Request
@@ -16,7 +16,7 @@ from gradwire.server.model.requests import Request
 class Send:
     peer: int
     message: Message
-    body: Sequence[Buffer] = ()
+    body: Sequence[Chunk] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Outbox:
     def add(self, action: Action) -> None:
         self._actions.append(action)
 
-    def send(self, peer: int, message: Message, body: Sequence[Buffer] = ()) -> None:
+    def send(self, peer: int, message: Message, body: Sequence[Chunk] = ()) -> None:
         self.add(Send(peer, message, body))
 
     def take(self) -> list[Action]:

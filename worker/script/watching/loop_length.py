@@ -27,10 +27,13 @@ class Length:
     is_divided: bool = False  # by run.batches()
 
 
-def loop_length(frame: FrameType | None, backward_passes: float, is_whole_script: bool = True) -> Length:
+def loop_length(
+    frame: FrameType | None, backward_passes: float, is_whole_script: bool = True, shared_steps: int = 0
+) -> Length:
     """`backward_passes` are those of one step, which count as so many turns where the step stands under an `if`.
 
-    Unless it `is_whole_script`, loops around the `join` block do not count.
+    Unless it `is_whole_script`, loops around the `join` block do not count. `shared_steps` are those of a pass of
+    `run.batches`, for one whose arguments cannot be worked out again.
     """
     lengths, is_divided, turns = list[int | None](), False, 1.0
     while frame:
@@ -44,7 +47,8 @@ def loop_length(frame: FrameType | None, backward_passes: float, is_whole_script
             elif isinstance(node, ast.For):
                 passes = list(_passes(node.iter, frame))
                 is_divided |= any(type(each).__name__ == "Batches" for each in passes)
-                lengths.append(min(filter(None, map(_length_hint, passes)), default=None))
+                is_shared = any(isinstance(e, ast.Call) and _name_of(e) == "batches" for e in ast.walk(node.iter))
+                lengths.append(min(filter(None, map(_length_hint, passes)), default=shared_steps * is_shared or None))
             elif isinstance(node, ast.With) and (steps := _told_to_join(node, frame)):
                 return Length(steps)
             elif isinstance(node, ast.With) and not is_whole_script and any(_joins(node)):
