@@ -6,6 +6,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import gradwire
+import toy_job
 from gradwire.core.errors import UsageError
 from gradwire.monitor.page import render_page
 from gradwire.monitor.tables import progress_line
@@ -154,3 +155,16 @@ def test_whether_another_copy_would_help_is_what_it_then_does(is_divided, link, 
     assert halfway.scaling.would_another_help is would_help and (two / three > 1.25) is would_help
     assert f"{halfway.scaling.speed_up:g}x one machine" in progress_line(halfway) and " left" in progress_line(halfway)
     assert f"left, about {halfway.scaling.speed_up:g}x one machine</h2>" in render_page({"run": halfway}, {})
+
+
+def test_a_pass_over_data_that_a_call_makes_shows_its_progress():
+    def loop(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with gradwire.join(model, optimizer, server=ADDRESS) as run:
+            for batch in run.batches(toy_job.points(640, seed=1), 16):
+                sleep(STEP), step(model, optimizer, batch)
+
+    with simulation(None, report_every="0.2s") as running:
+        running.spawn("only", lambda: loop(mlp()))
+        running.run_until(seconds=20 * STEP)
+        assert running.server.snapshot.progress == pytest.approx(0.4, abs=0.2)
