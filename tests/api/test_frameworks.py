@@ -361,6 +361,6 @@ def test_a_module_stops_with_the_run_whatever_its_least_length(lightning):
 
 
 def test_a_strategy_that_hides_the_weights_is_refused_by_name(lightning):
-    trainer = types.SimpleNamespace(strategy=lightning.pytorch.strategies.FSDPStrategy())
+    trainer = types.SimpleNamespace(strategy=lightning.strategies.FSDPStrategy())
     with pytest.raises(UsageError, match="FSDPStrategy"):
         gradwire.LightningCallback(**NOWHERE).setup(trainer, make_module(lightning), "fit")
