@@ -23,10 +23,11 @@ class Crew:
     def size(self) -> int:
         return self._settings.workers - len(self._ended)
 
-    def move_to(self, server: Server, earlier_blocks: int) -> None:
+    def move_to(self, server: Server) -> None:
         """That of the scripts' next block, which waits only for those that still run."""
         self._servers.append(server)
-        server.follow_blocks(earlier_blocks, None if self._others_may_join else lambda: self.size)
+        if not self._others_may_join:
+            server.wait_for_at_most(lambda: self.size)
 
     def on_lost(self, name: str, ended: Exit) -> None:
         server, is_first = self._servers[-1], len(self._servers) == 1

@@ -151,7 +151,9 @@ class _Runs:
             self._started(folder, address) as (server, callbacks),
         ):
             if self._crew:
-                self._crew.move_to(server, earlier)
+                self._crew.move_to(server)
+            if self._crew or not self._settings.stay:  # a server that stays also takes the first block of a new script
+                server.follow_blocks(earlier)
             log.info("run folder of the next block: %s", folder.path)
             with self._terminal.following(lambda: server.snapshot, self._settings.plain):
                 server.run(callbacks, self._awaiting_a_block())

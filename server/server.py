@@ -99,10 +99,12 @@ class Server:
     def _coordinator(self) -> Coordinator:
         return self._runtime.coordinator
 
-    def follow_blocks(self, earlier_blocks: int, most_workers: Callable[[], int] | None) -> None:
-        """It serves a later block of launched scripts, and waits for no more of them than there are."""
+    def follow_blocks(self, earlier_blocks: int) -> None:
+        """It serves a later block of its scripts, so a copy that is still in an earlier one is refused."""
         self._setup.follow_blocks(earlier_blocks)
-        self._most_workers = most_workers or self._most_workers
+
+    def wait_for_at_most(self, workers: Callable[[], int]) -> None:
+        self._most_workers = workers
 
     def stop(self) -> None:
         """Finish with a checkpoint and the summary. Safe from any thread and from a signal handler."""

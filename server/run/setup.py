@@ -126,7 +126,6 @@ class RunSetup:
         )
 
     def follow_blocks(self, earlier_blocks: int) -> None:
-        """It is a later `join` block of launched scripts."""
         self._earlier_blocks = earlier_blocks
 
     def adopt(

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 import threading
+from collections import Counter
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from gradwire.algorithms.merging.merge import Merge
 from gradwire.core.errors import GradwireError
 from gradwire.core.model import fragments
 from gradwire.core.tensors.checksum import BLOCK
+from gradwire.worker.script import joining
 from gradwire.worker.sync.replica import Replica
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
@@ -265,6 +267,23 @@ def test_each_block_of_a_script_is_a_run(shell, tmp_path, monkeypatch, command):
         model.load_state_dict(read_model(folder))
         assert accuracy(model) > 0.6
     assert not (tmp_path / "run" / "block-4").exists()
+
+
+def test_a_copy_that_comes_just_after_the_end_starts_no_other_run(shell, tmp_path, monkeypatch):
+    def train():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with gradwire.join(model, optimizer, server=address):
+            step(model, optimizer, next(batches(1, 1)))
+
+    server = shell.start("serve", "--bind", address := f"127.0.0.1:{free_port()}", "--out", "run")
+    train()
+    monkeypatch.setattr(joining, "_blocks", Counter())  # as in another process
+    with pytest.raises(GradwireError, match="has ended without this copy; its weights are in the run folder"):
+        train()
+    server.finish()
+    assert read_summary("run")["status"] == "completed"
+    assert not (tmp_path / "run" / "block-2").exists()
 
 
 SLEEPER = """

@@ -59,7 +59,7 @@ class ScriptHooks(LoopHooks):
         if offer.job:
             raise UsageError("that server runs a job: join it with `gradwire work`, or start it with no job")
         if offer.earlier_blocks > self._earlier_blocks:
-            raise RunFailedError(f"the run of this block has ended, and the other copies are further on; {_ENDED}")
+            raise RunFailedError(f"the run of this block has ended without this copy; {_ENDED}")
         if self.offer and offer.run_id != self.offer.run_id:
             raise RunFailedError(
                 "the server has come back with another run; unless this one has ended, start it with --resume"
