@@ -1,7 +1,7 @@
 """The peak memory of a server and its workers, and their bytes: for full training, and on a frozen base.
 
-Growth is the peak resident size beyond that of the same run with a model of 65,536 weights. In each run one worker
-joins late, and a checkpoint is written every few seconds.
+Growth is the peak resident size beyond that of the same run with a model of 65,536 weights. In full training one
+worker joins late, and a checkpoint is written every few seconds.
 """
 
 import argparse
@@ -27,10 +27,11 @@ class Case:
     weights: int
     frozen: int = 0
     is_mapped: bool = False
+    has_late_worker: bool = False  # the other runs are over before one has started
 
 
 CASES = {
-    "full": Case(10**8),
+    "full": Case(10**8, has_late_worker=True),
     "base": Case(2**17, 92_300_000),
     "base-x10": Case(2**17, 923_000_000, is_mapped=True),
 }
@@ -66,9 +67,10 @@ def measure(case: Case, is_job: bool, workers: int, steps: int, flags: list[str]
 
         job = [SCRIPT, *(f"--arg={name}={value}" for name, value in given.items())] * is_job
         work = ["-m", "gradwire", "work", SCRIPT, "--server", address] if is_job else [SCRIPT, *given.values()]
-        options = ["--out", run, "--checkpoint-every", "8s", "--min-workers", workers - 1, "--timeout", "5m", *flags]
+        early = workers - case.has_late_worker
+        options = ["--out", run, "--checkpoint-every", "8s", "--min-workers", early, "--timeout", "5m", *flags]
         processes = [start("-m", "gradwire", "serve", *job, "--bind", address, *options)]
-        processes += [start(*work) for _ in range(workers - 1)]
+        processes += [start(*work) for _ in range(early)]
         peaks, told = [0] * (workers + 1), (0, 0)
         while processes[0].poll() is None:
             events = run / "metrics.jsonl"
