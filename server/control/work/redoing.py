@@ -24,7 +24,7 @@ class Redoing:
     _due: list[tuple[WorkerState, deque[BatchRef], tuple[int, int]]] = field(default_factory=list)
 
     def note_done(self, worker: WorkerState, batch: BatchRef) -> None:
-        most = _REMEMBERED_OF_A_STREAM if batch.indices is None else _REMEMBERED
+        most = _REMEMBERED if batch.content is None else _REMEMBERED_OF_A_STREAM
         self._done.setdefault(worker, deque(maxlen=most)).append(batch)
 
     def note_own(self, worker: WorkerState, batches: int, samples: int) -> None:
