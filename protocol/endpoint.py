@@ -58,12 +58,16 @@ class Endpoint(ABC):
         self._commands: deque[Callable[[], None]] = deque()
         self._to_flush: set[int] = set()
         self._owed_acks: set[int] = set()
-        self.inbox_bytes = limits.INBOX_BYTES
+        self._inbox_bytes = limits.INBOX_BYTES
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._bytes_put = self._bytes_taken = 0  # each written by one thread only
 
     @abstractmethod
     def start(self) -> None: ...
+
+    def limit_inbox(self, most_bytes: int) -> None:
+        """Beyond that, uploads take turns."""
+        self._inbox_bytes = most_bytes
 
     @abstractmethod
     def close(self) -> None: ...
@@ -192,7 +196,7 @@ class Endpoint(ABC):
         waiting = self._bytes_put - self._bytes_taken
         partial = {peer: stream.partial_bytes for peer, stream in self._streams.items()}
         allowed = set(self._owed_acks)
-        if waiting + sum(partial.values()) > self.inbox_bytes:
+        if waiting + sum(partial.values()) > self._inbox_bytes:
             allowed &= set() if waiting else {max(partial, key=partial.__getitem__)}
         for peer in allowed:
             self._streams[peer].acknowledge()

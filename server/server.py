@@ -182,7 +182,7 @@ class Server:
     def _switch_to(self, runtime: Runtime) -> None:
         self._runtime, layout = runtime, self._setup.model.layout
         matrices = {entry.name: entry.size for entry in layout.trained if sum(n > 1 for n in entry.shape) > 1}
-        self._link.inbox_bytes = limits.inbox_bytes(layout.size)
+        self._link.limit_inbox(limits.inbox_bytes(layout.size))
         self._stats.set_model(layout.size, matrices, runtime.shards)
 
     # Serving

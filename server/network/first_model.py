@@ -27,7 +27,7 @@ class FirstModelUpload:
         self._knocked: set[int] = set()
         self._proposals: dict[int, int] = {}  # peer -> bytes; the first is uploading
         self._arriving: _Arriving | None = None
-        link.inbox_bytes = 4 * limits.PART_BYTES
+        link.limit_inbox(4 * limits.PART_BYTES)
 
     def hear(self, peer: int, message: messages.Message, body: memoryview) -> None:
         match message:

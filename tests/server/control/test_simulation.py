@@ -40,6 +40,7 @@ from gradwire.server.run.arithmetic import Arithmetic
 from gradwire.worker.job.built_job import BuiltJob
 from gradwire.worker.job.engine import Result
 from gradwire.worker.job.loop import Worker
+from gradwire.worker.offers import OwnModel
 from gradwire.worker.session import OwnSteps, Session
 from gradwire.worker.sync.replica import Replica
 
@@ -205,7 +206,7 @@ class SimulatedJob(BuiltJob):
         self.seed, self.job, self.device = 0, worker.world.job, CPU
         self.replica, self.stepper = worker.replica, Adder(worker.replica.weights)
         self.engine = self.samples = worker
-        self.scaler = Scaler()
+        self.scaler, self.own = Scaler(), OwnModel(worker.replica.layout.model)
 
     def follow(self, offer):
         return True
