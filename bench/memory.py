@@ -20,6 +20,7 @@ import torch
 
 SCRIPT = str(Path(__file__).with_name("memory_script.py"))
 SMALL = 2**16
+TRAFFIC = ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes", "control_bytes")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def measure(case: Case, is_job: bool, workers: int, steps: int, flags: list[str]
             time.sleep(0.05)
         summary = json.loads((run / "summary.json").read_text())
         assert summary["status"] == "completed", summary["error"]
-        sent = sum(summary[name] for name in ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes"))
+        sent = sum(summary[name] for name in TRAFFIC)
         return {"server": peaks[0], "worker": max(peaks[1:]), "sent": sent, "joined": len(summary["workers"])}
 
 

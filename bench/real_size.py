@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from memory import peak_of
+from memory import TRAFFIC, peak_of
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "trainer_lora.py"
@@ -52,7 +52,7 @@ def measure(model: str, steps: int, workers: int, link: str) -> list[str]:
         if workers:
             summary = json.loads(Path(scratch, "run", "summary.json").read_text())
             assert summary["status"] == "completed", summary["error"]
-            sent = sum(summary[name] for name in ("model_bytes_up", "model_bytes_down", "pull_bytes", "data_bytes"))
+            sent = sum(summary[name] for name in TRAFFIC)
             cells += [f"{server / 1e6:.0f}", f"{sent / 1e6:.1f}", summary["plan"]]
         return cells
 

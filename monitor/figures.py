@@ -88,7 +88,7 @@ def scaling(run: Snapshot) -> str:
     if (now := run.scaling) is None or now.highest_gain == 1:
         return "" if now is None or now.is_on else "none"
     if now.gain == 1 and now.limit == "workers":
-        return f"none with one worker; a step stood for up to {now.highest_gain:.2g} of one machine's"
+        return f"a step stood for up to {now.highest_gain:.2g} of one machine's; none while one worker trains"
     if now.unscaled:
         return f"{now.unscaled} is left alone"
     limit = {"noise": ": the batch is past its useful size", "instability": ": the loss rose"}.get(now.limit, "")

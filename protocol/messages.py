@@ -1,6 +1,6 @@
 """Every message. On the wire each is a length, a MessagePack header and a body of raw bytes.
 
-A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye.
+A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye. A script gets FinalPart before End.
 A pull runs Contents, Want, Pull, so it cannot overtake the Welcome.
 A server with no job gets its model from the first script, by Propose, Upload, FirstModel and Part, and offers anew.
 A resumed one gets what it has lost from a script, by Join, WantView and LostView, and all then connect anew.
@@ -151,6 +151,7 @@ class Part(Message, frozen=True):
     """The body is the next bytes of the first model."""
 
     lane = Lane.MODEL
+    zeros: Count = 0  # so many zero bytes, in place of a body; half of a new LoRA adapter is zeros
 
 
 class LoopState(msgspec.Struct, array_like=True, frozen=True):
@@ -535,8 +536,12 @@ class Flushed(Message, frozen=True):
     generation: Count
 
 
+class FinalPart(Message, frozen=True):
+    """The body is the next bytes of the final weights, within one tensor."""
+
+
 class End(Message, frozen=True):
-    """For a script, the body is the final values of the listed tensors."""
+    """A script has by then been sent the final values of the listed tensors."""
 
     status: Name
     reason: Text = ""
@@ -554,7 +559,7 @@ _FromScript = Propose | FirstModel | Part | LostView | _OfOwnLoop
 _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye | Extra | Changed
 FromWorker = _Joining | _FromScript | _Working
 _Admitting = Offer | Code | DataPiece | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
-_ToScript = NoMore | Judged | Kept
+_ToScript = NoMore | Judged | Kept | FinalPart
 FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra | _ToScript
 
 

@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from gradwire.compression.registry import parse_codec
@@ -18,6 +19,7 @@ from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, network
 from gradwire.protocol.endpoint import Closed, Received
+from gradwire.protocol.parts import parts_of
 from gradwire.worker.connection import IDLE_SECONDS, Connection
 from gradwire.worker.hooks import LoopHooks
 from gradwire.worker.session import OwnSteps, Proposal, Session
@@ -122,7 +124,7 @@ class Client(Connection):
         return True
 
     def _wait(self) -> None:
-        if (session := self.session) is None or not session.batches:
+        if (session := self.session) is None or not session.batches or session.has_finished:
             super()._wait()
             return
         with contextlib.ExitStack() as timers:
@@ -141,9 +143,11 @@ class Client(Connection):
                 log.info("sending the server its first weights")
                 first, tensors = self._hooks.first_model()
                 self._link.send(peer, first)
-                for tensor in (memoryview(each) for each in tensors):
-                    for start in range(0, len(tensor), limits.PART_BYTES):
-                        self._link.send(peer, messages.Part(), [tensor[start : start + limits.PART_BYTES]])
+                for part in parts_of(tensors):
+                    if np.frombuffer(part, np.uint8).any():
+                        self._link.send(peer, messages.Part(), [part])
+                    else:
+                        self._link.send(peer, messages.Part(zeros=len(part)))
             case messages.WantView() if replica and replica.bookmark and replica.version is not None:
                 log.info("sending the server the weights that it has lost")
                 buffers = replica.layout.bytes_of(replica.layout.buffers, replica.buffers.view)
@@ -154,10 +158,12 @@ class Client(Connection):
                 self.index = message.index
                 self.session = Session(self._hooks, self._link, peer, message, self._codec, self.own_steps)
                 self._link.prepare = self.session.prepare
+            case messages.FinalPart():
+                self._hooks.on_final_part(received.body)
             case messages.End() if self._hooks.is_earlier_run(message):
                 self._link.drop(peer, "the last run's server is still there")
             case messages.End():
-                self._on_end(message, received.body)
+                self._on_end(message)
             case _ if self.session:
                 self.session.hear(message, received.body, received.prepared)
 
@@ -188,7 +194,7 @@ class Client(Connection):
             other_precision=self._hooks.other_precision[:200],
         )
 
-    def _on_end(self, end: messages.End, body: memoryview) -> None:
+    def _on_end(self, end: messages.End) -> None:
         if self.session:
             log.info("the run has %s; this worker computed %d batches", printable(end.status), self.session.batches)
         if not (self._will_validate and end.status == "completed"):
@@ -199,7 +205,7 @@ class Client(Connection):
         self.has_ended = True
         if end.status == "failed":
             raise RunFailedError(f"the run failed on the server: {printable(end.reason, keep_lines=True)}")
-        self._hooks.on_end(end, body)
+        self._hooks.on_end(end)
 
     def _on_closed(self, reason: str) -> None:
         if self.session and not self.has_ended:

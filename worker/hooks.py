@@ -56,5 +56,8 @@ class LoopHooks:
         """Whether the server that has ended is one that this process is done with."""
         return False
 
-    def on_end(self, end: messages.End, body: memoryview) -> None:
+    def on_final_part(self, part: memoryview) -> None:
+        """Only a script is sent the final weights."""
+
+    def on_end(self, end: messages.End) -> None:
         """Of a run that has not failed."""

@@ -87,7 +87,7 @@ class Session:
         self.unkept = 0  # uploads of best weights that have not arrived
         self._held_flush: messages.Flush | None = None
         self._last_number = self._proposed = self._pulled = self._to_pull = 0
-        self._must_push = self._has_begun = self._has_had_lease = self._has_finished = False
+        self._must_push = self._has_begun = self._has_had_lease = self.has_finished = False
         self._is_parked = False  # it keeps its view current, and starts no new generation
         self._reported_at, self._report_seconds = 0.0, _FIRST_REPORT_SECONDS
         self._replica.take_version(welcome.version)
@@ -206,11 +206,11 @@ class Session:
 
     def finish(self, edit: Proposal | None, how: messages.Finished) -> None:
         """The loop has taken its last step. The session then waits for the run's end."""
-        if self._has_finished or self._own.unsent:
+        if self.has_finished or self._own.unsent:
             return
         self.flush()
         self.report()
-        self._is_parked = self._has_finished = True
+        self._is_parked = self.has_finished = True
         if edit:
             self.propose(edit)
         self._send(how)

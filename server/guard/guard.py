@@ -6,19 +6,22 @@ a sign leads to audits and they decide. Elsewhere a sign that is proof enough de
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradwire.compression.delta import DenseDelta
 from gradwire.core.records import Finding
+from gradwire.core.tensors.spool import Chunk, bytes_in
 from gradwire.server.guard.audits import Auditor, Recompute, Recomputed
 from gradwire.server.guard.clipper import Clipper, Cuts, Sizes, cuts_for, distances, edit_norms
 from gradwire.server.guard.detector import Detector, Observation, Strength
 from gradwire.server.guard.directions import sketch_of
-from gradwire.server.model.decoding import Contribution
+from gradwire.server.model.decoding import Contribution, decode_push
 from gradwire.server.model.global_model import GlobalModel
 from gradwire.server.model.requests import MAJORITY, AddPush, PushAdded
 
@@ -33,11 +36,37 @@ class _Measured:
     sizes: Sizes
 
 
+class _Held:
+    """Pushes that wait for their round's end. A large model's wait on disk, and are decoded again one by one."""
+
+    def __init__(self, model: GlobalModel) -> None:
+        self._model, self._spool = model, model.new_spool()
+        self._pushes: list[Callable[[], _Measured]] = []
+
+    def __len__(self) -> int:
+        return len(self._pushes)
+
+    def __iter__(self) -> Iterator[_Measured]:
+        return (read() for read in self._pushes)
+
+    def add(self, measured: _Measured) -> None:
+        if not self._model.is_large:
+            self._pushes.append(lambda: measured)
+            return
+        body, bare = self._spool.put(measured.request.body), replace(measured.request, body=memoryview(b""))
+        self._pushes.append(functools.partial(_read_back, self._model, bare, body, measured.sizes))
+
+
+def _read_back(model: GlobalModel, bare: AddPush, body: Chunk, sizes: Sizes) -> _Measured:
+    request = replace(bare, body=memoryview(bytes_in(body)))
+    return _Measured(request, decode_push(request, model.layout, model.fragments, model.true.device), sizes)
+
+
 class Guard:
     def __init__(self, model: GlobalModel, recompute: Recompute | None) -> None:
         self._model, self._clipper, self._detector = model, Clipper(), Detector()
         self._auditor = Auditor(recompute, self._detector, model.layout.size) if recompute else None
-        self._held: dict[int, list[_Measured]] = defaultdict(list)  # by round
+        self._held: dict[int, _Held] = defaultdict(lambda: _Held(model))  # by round
         self._steps: dict[str, Counter[int]] = defaultdict(Counter)  # by sender, since its last push of each fragment
         self._verdicts: dict[str, PushAdded] = {}
 
@@ -64,11 +93,11 @@ class Guard:
             return answer, push
         if len(self._held[request.round]) >= _MOST_HELD:
             return answer, self._clipped(measured)
-        self._held[request.round].append(measured)
+        self._held[request.round].add(measured)
         return answer, None
 
-    def release(self, round_id: int) -> list[Contribution]:
-        return [self._clipped(measured) for measured in self._held.pop(round_id, ())]
+    def release(self, round_id: int) -> Iterator[Contribution]:
+        return map(self._clipped, self._held.pop(round_id, ()))
 
     def discard(self, round_id: int) -> None:
         self._held.pop(round_id, None)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import msgspec
 
 from gradwire.core import clock
-from gradwire.core.tensors.raw import Buffer, raw_bytes
+from gradwire.core.tensors.raw import raw_bytes
 from gradwire.protocol import messages
 from gradwire.protocol.endpoint import Received, ServerEnd
+from gradwire.protocol.parts import parts_of
 from gradwire.server.network.peers import Peers
 from gradwire.server.run.runtime import Runtime
 from gradwire.server.run.setup import RunSetup
@@ -34,7 +35,8 @@ def announce_end(
 ) -> None:
     """It waits a little for their last figures. One that is still downloading, or validates the result, gets longer."""
     has_weights = not setup.job and end.status != "failed"
-    peers.tell_workers(*(_with_final_weights(setup, end) if has_weights else (end, [])))
+    names = _send_final_weights(setup, peers) if has_weights else []
+    peers.tell_workers(msgspec.structs.replace(end, tensors=names))
     for peer in peers.open - peers.admitted.keys():
         link.send(peer, end)
     cursors = {peer: connection.worker.cursor for peer, connection in peers.admitted.items()}
@@ -66,10 +68,11 @@ def announce_end(
     peers.record_traffic()
 
 
-def _with_final_weights(setup: RunSetup, end: messages.End) -> tuple[messages.End, list[Buffer]]:
+def _send_final_weights(setup: RunSetup, peers: Peers) -> list[str]:
     """For scripts, which go on with the very weights of model.pt."""
     model, layout = setup.model, setup.model.layout
     model.values(copy=False).write_into(layout, model.extra_state)
     values = [*layout.tensors(layout.trained), *model.buffers]
-    names = [entry.name for entry in (*layout.trained, *layout.buffers)]
-    return msgspec.structs.replace(end, tensors=names), [raw_bytes(value) for value in values]
+    for part in parts_of(map(raw_bytes, values)):
+        peers.tell_workers(messages.FinalPart(), [part])
+    return [entry.name for entry in (*layout.trained, *layout.buffers)]

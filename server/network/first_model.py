@@ -72,6 +72,10 @@ class FirstModelUpload:
             self._arriving = _Arriving(message, 2 * proposed)  # doubles count there as fp32
         if (arriving := self._arriving) is None:
             raise PeerError("its weights came before their layout")
+        if isinstance(message, messages.Part) and message.zeros:
+            if len(body) or message.zeros > limits.PART_BYTES:
+                raise PeerError("a part of its model is malformed")
+            body = memoryview(bytes(message.zeros))
         if arriving.add(body):
             first, self._arriving = arriving.first, None
             self._setup.adopt(first.layout, arriving.tensors, first.is_adaptive, first.origin, first.seed)

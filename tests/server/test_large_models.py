@@ -1,9 +1,12 @@
 """What saves memory for a large model must change no result. Here a model of 270,000 weights counts as large."""
 
 import contextlib
+import copy
 import dataclasses
 import errno
 import tempfile
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ from gradwire.algorithms.merging.merge import Zeros
 from gradwire.algorithms.merging.rules import start_merge
 from gradwire.cli.main import main
 from gradwire.compression.registry import parse_codec
-from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.model import fragments, layout
 from gradwire.core.model.layout import Entry
 from gradwire.core.plan import Plan
@@ -28,11 +31,13 @@ from gradwire.protocol import limits, messages
 from gradwire.protocol.endpoint import Opened
 from gradwire.protocol.sockets.dialer import Dialer
 from gradwire.server.control.members import downlink
+from gradwire.server.guard import guard
 from gradwire.server.run import setup
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
 from gradwire.worker.job import built_job
 from gradwire.worker.script import joining
+from gradwire.worker.script.final_weights import FinalWeights
 from harness import TOY_JOB, Cluster, read_model
 from impostors import expect
 from loops import POINTS, step
@@ -167,6 +172,49 @@ def test_the_first_model_arrives_whole_in_parts(dtype):
     assert all(torch.equal(read_model("run")[name], model().state_dict()[name]) for name in ("mask", "2.weight"))
 
 
+def test_tensors_of_zeros_are_not_uploaded():
+    model = network(0)
+    model[2].requires_grad_(False).weight.zero_()
+    with simulation(None, out="run", up="topk:0.01") as running:
+        running.spawn("only", lambda: script(model))
+        summary = running.finish()
+    assert summary["model_bytes_up"] < MODEL_BYTES / 4
+    assert_same_weights(read_model("run"), model.state_dict(), tolerance=0)
+    assert not model[2].weight.any()
+
+
+@pytest.mark.parametrize("sizes", [[8], [8, 4], [12, 8, 4], [16, 8, 1], [0]])
+def test_final_weights_of_the_wrong_size_leave_the_model_alone(sizes):
+    model = nn.Linear(2, 2)
+    before, final = copy.deepcopy(model.state_dict()), FinalWeights(layout.Layout(model))
+    with pytest.raises(PeerError, match="do not fit"):
+        for size in sizes:
+            final.add(memoryview(bytes(size)))
+        final.close(["weight", "bias"])
+    final.write_into_model()
+    assert_same_weights(model.state_dict(), before, tolerance=0)
+
+
+def test_the_wait_for_the_final_weights_is_no_bottleneck():
+    """They take each copy 4 s, after 2 s of training."""
+    with simulation(None, out="run", min_workers=2, up="topk:0.001", down="topk:0.001", local_steps=20) as running:
+        copies = [running.spawn(name, partial(script, network(0)), running.new_wire("2mbit")) for name in "ab"]
+        summary = running.finish()
+    assert summary["waiting_seconds"] < summary["compute_seconds"] / 2
+    assert_same_weights(*(each.outcome.result() for each in copies), tolerance=0)
+
+
+def test_pushes_that_the_guard_holds_on_disk_give_the_same_model(monkeypatch):
+    read_back = Mock(wraps=guard._read_back)
+    monkeypatch.setattr(guard, "_read_back", read_back)
+    simulate(job(), 3, out="disk", **DENSE | {"round_batches": 3})
+    monkeypatch.setattr(spool, "LARGE_WEIGHTS", 10**9)
+    calls = read_back.call_count
+    simulate(job(), 3, out="memory", **DENSE | {"round_batches": 3})
+    assert read_back.call_count == calls > 0
+    assert torch.allclose(read_model("disk")["2.weight"], read_model("memory")["2.weight"], rtol=0, atol=1e-6)
+
+
 FIRST = messages.FirstModel(name="Net", layout=[Entry("w", "trained", "float32", (4,))], is_adaptive=False, seed=0)
 
 
@@ -175,6 +223,7 @@ FIRST = messages.FirstModel(name="Net", layout=[Entry("w", "trained", "float32",
     [
         (16, [(messages.Part(), 16)], "before their layout"),
         (16, [(FIRST, 0), (messages.Part(), 8), (messages.Part(), 9)], "does not fit the model's tensors"),
+        (16, [(FIRST, 0), (messages.Part(zeros=2**40), 0)], "malformed"),
         (4, [(FIRST, 0)], "larger than it has said"),
         (2**60, [], "does not fit the server"),
     ],

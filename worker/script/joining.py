@@ -10,15 +10,16 @@ from torch import nn
 
 from gradwire.algorithms.planning import memory
 from gradwire.algorithms.scaling.optimizers import unknown_among
-from gradwire.core.errors import GradwireError, PeerError, RunFailedError, UsageError
+from gradwire.core.errors import GradwireError, RunFailedError, UsageError
 from gradwire.core.model.base import Origin, lay_out
-from gradwire.core.model.layout import Entry, Layout, tensors_in
+from gradwire.core.model.layout import Layout
 from gradwire.core.optimizers.rates import is_adaptive
 from gradwire.core.tensors.devices import room_in_memory
 from gradwire.core.tensors.raw import Buffer, raw_bytes
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.worker.hooks import LoopHooks
 from gradwire.worker.offers import OwnModel
+from gradwire.worker.script.final_weights import FinalWeights
 from gradwire.worker.script.mirror import Mirror
 from gradwire.worker.script.optimizers import Optimizers
 from gradwire.worker.script.watching.sleep import SleepWatch
@@ -51,7 +52,7 @@ class ScriptHooks(LoopHooks):
         self._own.note_fingerprints(self._origin.fingerprints if self._origin else {})
         self.offer: messages.Offer | None = None
         self.mirror: Mirror | None = None
-        self.final_weights: tuple[list[Entry], memoryview] | None = None
+        self.final_weights: FinalWeights | None = None
         self.sleep, self._earlier_blocks = SleepWatch(), _blocks[server]
         self._lost_at: float | None = None
 
@@ -75,6 +76,7 @@ class ScriptHooks(LoopHooks):
             self.other_precision = self._own.other_precision
             self.replica = Replica(self.mirror, defers_buffers=True)
         self.offer, self.unscaled = offer, unknown_among(self._optimizers.known)
+        self.final_weights = None  # a connection may have broken amid them
         return 0
 
     def first_model(self) -> tuple[messages.FirstModel, list[Buffer]]:
@@ -117,15 +119,15 @@ class ScriptHooks(LoopHooks):
     def is_earlier_run(self, end: messages.End) -> bool:
         return self.offer is None and end.incarnation in _finished_with
 
-    def on_end(self, end: messages.End, body: memoryview) -> None:
-        if not end.tensors or self.replica is None:
+    def on_final_part(self, part: memoryview) -> None:
+        if self.replica:
+            self.final_weights = self.final_weights or FinalWeights(self.replica.layout)
+            self.final_weights.add(part)
+
+    def on_end(self, end: messages.End) -> None:
+        if not end.tensors or self.final_weights is None:
             raise RunFailedError(f"the run ended while this script was not in it; {_ENDED}")
-        by_name = {entry.name: entry for entry in self.replica.layout.entries if entry.is_held}
-        if not by_name.keys() >= set(end.tensors):
-            raise PeerError("the final weights name a tensor that the model does not have")
-        entries = [by_name[name] for name in end.tensors]
-        tensors_in(entries, body)  # which checks the size
-        self.final_weights = entries, body
+        self.final_weights.close(end.tensors)
         _finished_with.add(end.incarnation)
         _blocks[self._server] += 1
 

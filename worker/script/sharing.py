@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from gradwire.core.errors import UsageError
-from gradwire.core.model.layout import tensors_in
 from gradwire.protocol.messages import Finished
 from gradwire.worker.client import Client
 from gradwire.worker.script.edits import Edits
@@ -97,8 +96,7 @@ class Sharing:
         return self._edits.find(mirror, (replica.version or 0) if has_all else 0, steps, is_final)
 
     def _take_final_weights(self) -> None:
-        if (mirror := self._hooks.mirror) and self._hooks.final_weights:
-            entries, body = self._hooks.final_weights
-            mirror.layout.assign(entries, tensors_in(entries, body))
+        if (mirror := self._hooks.mirror) and (final := self._hooks.final_weights) and final.is_whole:
+            final.write_into_model()
             self._optimizers.settle_on(mirror.parameters)
             self._has_final_weights = True
