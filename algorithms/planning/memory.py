@@ -5,11 +5,11 @@ from __future__ import annotations
 from gradwire.core.errors import UsageError
 from gradwire.core.text import format_bytes
 
-_SERVER = 2.5  # the true weights, the view, and the rounds under way
+_SERVER = 2.7  # the true weights, the view, and the rounds under way
 _VALIDATION = 2.0  # a model to run, and the weights that it scores
 _GRADIENTS, _ADAPTIVE_STATE, _MOMENTUM = 1.0, 2.0, 1.0  # where the server steps the optimizer
-_WORKER = 1.5  # the view, and pushes and updates under way
-_MIRROR = 1.0
+_WORKER = 1.75  # the view, and pushes and updates under way
+_MIRROR = 1.25
 
 
 def server_bytes(weights: int, validates: bool, steps: bool, is_adaptive: bool) -> int:

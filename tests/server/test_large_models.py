@@ -258,4 +258,6 @@ def test_a_run_that_cannot_fit_is_refused_with_the_figures(monkeypatch):
 
 def test_the_estimate_shows_memory(capsys):
     assert main(["estimate", str(TOY_JOB), "--workers", "2", "--arg", "width=50000"]) == 0
-    assert "Memory: about 18.9 MB on the server, and 6.3 MB on each worker" in " ".join(capsys.readouterr().out.split())
+    assert "Memory: about 19.7 MB on the server, and 7.35 MB on each worker" in " ".join(
+        capsys.readouterr().out.split()
+    )
