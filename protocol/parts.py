@@ -10,6 +10,6 @@ from gradwire.protocol import limits
 
 def parts_of(tensors: Iterable[Buffer]) -> Iterator[memoryview]:
     """Each lies within one tensor."""
-    for tensor in map(memoryview, tensors):
+    for tensor in (memoryview(each) for each in tensors):
         for start in range(0, len(tensor), limits.PART_BYTES):
             yield tensor[start : start + limits.PART_BYTES]
