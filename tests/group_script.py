@@ -42,7 +42,6 @@ def whole(state):
 def plain_loop(way, server, size=5):
     """`way` is words joined by +."""
     model, words = network(), way.split("+")
-    base.MOST_SENT_BYTES = 0 if "base" in words else 10**6
     wrapped = (
         sharded(model) if "fsdp" in words else nn.parallel.DistributedDataParallel(model) if "ddp" in words else model
     )
@@ -146,5 +145,6 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         distributed.init_process_group("gloo")
     for way, server in (word.split("=") for word in sys.argv[2:]):
+        base.MOST_SENT_BYTES = 0 if "base" in way.split("+") else 10**6  # here, since tests import the rest
         train = globals().get(f"with_{way.split('+')[0]}", plain_loop)
         torch.save(train(way, server), f"{sys.argv[1]}-{way}-{RANK}.pt")

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 import psutil
@@ -114,7 +114,10 @@ class Cluster:
         return [e for e in list(self.events) if e["event"] == kind and all(e.get(k) == v for k, v in fields.items())]
 
     def finish(self):
-        return self._serving.result(PATIENCE)
+        if not wait([self._serving], PATIENCE).done:
+            for ended in (worker.outcome for worker in self.workers if worker.outcome.done()):
+                ended.result()  # its error says why the run is stuck
+        return self._serving.result(0)
 
     def __enter__(self):
         return self
