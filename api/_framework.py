@@ -103,6 +103,8 @@ class FrameworkCallback:
             self._loop.report_validation(named[loss], {name: named[name] for name in named if name != "loss"})
         elif self._loop and named:
             _warn_once("validation logs no loss, so the run does not hear of it")
+        if self._loop:
+            self._loop.meet()
 
     def _train_undivided(self, reason: str) -> None:
         _warn_once(f"this copy trains on all of its data, since {reason}")

@@ -1,11 +1,11 @@
 """Finds a codec by its name, or by the first byte of its payload."""
 
 import difflib
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
-from gradwire.compression import codecs
+from gradwire.compression import codecs, shards
 from gradwire.compression.codec import HEADER, Buffer, Codec, Reader, Shapes, total_size
 from gradwire.compression.delta import Delta
 from gradwire.core.discovery import subclasses_in
@@ -34,14 +34,17 @@ def parse_codec(spec: str) -> Codec:
         raise UsageError(f"bad codec {spec!r}: {error}. {_KNOWN}") from None
 
 
-def decode(payload: Buffer, shapes: Shapes, device: torch.device = CPU) -> Delta:
+def decode(payload: Buffer, shapes: Shapes, device: torch.device = CPU, may_have_shards: bool = True) -> Delta:
     """The finite vector that a payload stands for, the same on every machine, or PeerError."""
     reader = Reader(payload)
     tag, size = reader.fields(HEADER)
-    if tag not in _BY_TAG:
+    if tag not in _BY_TAG and not (tag == shards.TAG and may_have_shards):
         raise PeerError(f"the payload names an unknown codec (tag {tag})")
     if size != total_size(shapes):
         raise PeerError(f"the payload is for {size} weights, not {total_size(shapes)}")
-    delta = _BY_TAG[tag].read(reader, shapes, device)
+    if tag == shards.TAG:
+        delta = shards.read_shards(reader, size, partial(decode, device=device, may_have_shards=False))
+    else:
+        delta = _BY_TAG[tag].read(reader, shapes, device)
     reader.finish()
     return delta

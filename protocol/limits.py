@@ -1,9 +1,10 @@
 """The protocol's version and its limits. docs/reference/commands.md states them for users."""
 
 from gradwire.core.settings.declared import MAX_WORKERS as MAX_WORKERS
+from gradwire.core.tensors.spool import PART_BYTES as PART_BYTES
 from gradwire.core.tensors.spool import is_large
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 
 MAX_CONNECTIONS = 2 * MAX_WORKERS  # room for workers that are still building their model, and for `status`
 HANDSHAKE_SECONDS = 10.0  # from the call to the first frame
@@ -19,7 +20,6 @@ PIECE_BYTES = 2**17  # about a second on a 1 Mbit/s link, so that a long message
 WINDOW_BYTES = 2**22  # unacknowledged bytes for each peer: 670 Mbit/s at 50 ms of round trip
 MAX_BACKLOG_BYTES = 2 * WINDOW_BYTES  # read from a connection, with no whole message among them
 DATA_PIECE_BYTES, DATA_WINDOW_BYTES = 2**18, 2**22  # of the owner's files: one request, and all that are open
-PART_BYTES = 2**22  # of a model that travels whole, in one message
 MAX_PROBE_BYTES = 2**20
 INBOX_BYTES = 2**28  # beyond this, uploads take turns
 

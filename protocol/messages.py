@@ -2,7 +2,8 @@
 
 A connection runs Knock, Offer, Join, Welcome, then training, then End or Goodbye. A script gets FinalPart before End.
 A pull runs Contents, Want, Pull, so it cannot overtake the Welcome.
-A server with no job gets its model from the first script, by Propose, Upload, FirstModel and Part, and offers anew.
+A server with no job gets its model from the first script, by Propose, Upload, FirstModel, Part and
+FirstOrigin, and offers anew.
 A resumed one gets what it has lost from a script, by Join, WantView and LostView, and all then connect anew.
 `status` sends Ask in place of Knock, and gets Status.
 Messages keep their order within a lane, and only there.
@@ -136,6 +137,10 @@ class Upload(Message, frozen=True):
     """It is this script's model that the run will train."""
 
 
+class Queued(Message, frozen=True):
+    """Another script's model is on its way."""
+
+
 class FirstModel(Message, frozen=True):
     """Parts follow, with the bytes of every tensor that the server is to hold."""
 
@@ -144,7 +149,13 @@ class FirstModel(Message, frozen=True):
     layout: list[Entry]
     is_adaptive: bool
     seed: Count = 0
-    origin: Origin = Origin()
+
+
+class FirstOrigin(Message, frozen=True):
+    """It follows the last part, so that the base's fingerprints are taken while those travel."""
+
+    lane = Lane.MODEL
+    origin: Origin
 
 
 class Part(Message, frozen=True):
@@ -555,10 +566,10 @@ class Goodbye(Message, frozen=True):
 
 _Joining = Knock | Ask | WantCode | WantData | Join | Probed | Want
 _OfOwnLoop = Declare | WantBatches | EpochEnds | Edit | Validated | BestWeights | Finished
-_FromScript = Propose | FirstModel | Part | LostView | _OfOwnLoop
+_FromScript = Propose | FirstModel | Part | FirstOrigin | LostView | _OfOwnLoop
 _Working = Arrived | Ready | Diverged | Computed | Failed | Report | Push | Flushed | Goodbye | Extra | Changed
 FromWorker = _Joining | _FromScript | _Working
-_Admitting = Offer | Code | DataPiece | Upload | WantView | Welcome | Refusal | Probe | Contents | Pull
+_Admitting = Offer | Code | DataPiece | Upload | Queued | WantView | Welcome | Refusal | Probe | Contents | Pull
 _ToScript = NoMore | Judged | Kept | FinalPart
 FromServer = _Admitting | Update | Orders | Restart | Lease | Flush | End | RunFigures | Status | Extra | _ToScript
 

@@ -15,11 +15,11 @@ from gradwire.core import clock
 from gradwire.core.errors import RunFailedError, UsageError
 from gradwire.core.records import Transfer
 from gradwire.core.settings.declared import Settings
-from gradwire.core.tensors.raw import Buffer, raw_bytes
+from gradwire.core.tensors.raw import raw_bytes
+from gradwire.core.tensors.spool import Chunk, bytes_in, kept_for_upload
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, network
 from gradwire.protocol.endpoint import Closed, Received
-from gradwire.protocol.parts import parts_of
 from gradwire.worker.connection import IDLE_SECONDS, Connection
 from gradwire.worker.hooks import LoopHooks
 from gradwire.worker.session import OwnSteps, Proposal, Session
@@ -67,7 +67,7 @@ class Client(Connection):
                 if not self._turn():
                     self._wait()
 
-    def report_validation(self, report: messages.Validated, weights: Callable[[], list[Buffer]]) -> None:
+    def report_validation(self, report: messages.Validated, weights: Callable[[], list[Chunk]]) -> None:
         """It waits for the server's answer. After the run's end, only a loop that has said so is heard."""
         session = self.session if self.has_ended else self.keep_up(lambda session: session.may_step)
         if session is None:
@@ -87,9 +87,9 @@ class Client(Connection):
                 if not self._turn():
                     self._wait()
 
-    def leave(self) -> None:
+    def leave(self, with_push: bool = True) -> None:
         """Unless the run has ended, it first pushes what there is, the remainder too."""
-        self._say_goodbye(with_push=not self.has_ended)
+        self._say_goodbye(with_push and not self.has_ended)
 
     # Safe from any thread, and from a signal handler
 
@@ -140,18 +140,14 @@ class Client(Connection):
             case messages.Offer() if self.session is None:
                 self._on_offer(peer, message)
             case messages.Upload():
-                log.info("sending the server its first weights")
-                first, tensors = self._hooks.first_model()
-                self._link.send(peer, first)
-                for part in parts_of(tensors):
-                    if np.frombuffer(part, np.uint8).any():
-                        self._link.send(peer, messages.Part(), [part])
-                    else:
-                        self._link.send(peer, messages.Part(zeros=len(part)))
+                self._send_first_model(peer)
+            case messages.Queued():
+                self._hooks.origin()  # while it has to wait anyway
             case messages.WantView() if replica and replica.bookmark and replica.version is not None:
                 log.info("sending the server the weights that it has lost")
-                buffers = replica.layout.bytes_of(replica.layout.buffers, replica.buffers.view)
-                body = [bytes(raw_bytes(replica.view.flat)), *buffers]
+                layout = replica.layout
+                view = kept_for_upload(map(raw_bytes, replica.view_pieces()), 4 * layout.size)
+                body = [*view, *layout.bytes_of(layout.buffers, replica.buffers.view)]
                 self._link.send(peer, messages.LostView(replica.version, replica.bookmark), body)
             case messages.Welcome() if replica:
                 log.info("joined the server at %s as %s, on %s", self._address, printable(message.name), self._device)
@@ -176,6 +172,17 @@ class Client(Connection):
             self._link.raise_limit(peer, limits.payload_limit(largest))
             self._link.send(peer, self._request_to_join(replica))
 
+    def _send_first_model(self, peer: int) -> None:
+        log.info("sending the server its first weights")
+        first, parts = self._hooks.first_model()
+        self._link.send(peer, first)
+        for part in parts:
+            if np.frombuffer(bytes_in(part), np.uint8).any():
+                self._link.send(peer, messages.Part(), [part])
+            else:
+                self._link.send(peer, messages.Part(zeros=len(part)))
+        self._link.send(peer, messages.FirstOrigin(self._hooks.origin()))
+
     def _request_to_join(self, replica: Replica) -> messages.Join:
         own, done = self.own_steps, replica.bookmark.done if replica.bookmark else 0
         return messages.Join(
@@ -184,7 +191,7 @@ class Client(Connection):
             layout_fingerprint=replica.layout.fingerprint,
             frozen_digest=replica.frozen_digest,
             version=replica.version,
-            checksum=replica.view.checksum(),
+            checksum=replica.shard.checksum(),
             has_data=self._hooks.has_data,
             buffers_digest=replica.buffers_digest() if replica.version is None else "",
             codec=self._codec.spec if self._codec else None,

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from gradwire.core.errors import PeerError
+from gradwire.core.model.base import Origin
 from gradwire.core.records import Figures
 from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import messages
 from gradwire.worker.meter import memory_in_use
 from gradwire.worker.sync.replica import Replica
+
+_UNPROPOSED = "it asks for a model that this worker has not proposed"
 
 
 class LoopHooks:
@@ -23,8 +27,12 @@ class LoopHooks:
         """Set `replica` to one of the offered model. If the offer has none, return the bytes of the loop's own."""
         raise NotImplementedError
 
-    def first_model(self) -> tuple[messages.FirstModel, list[Buffer]]:
-        raise PeerError("it asks for a model that this worker has not proposed")
+    def first_model(self) -> tuple[messages.FirstModel, list[Chunk]]:
+        raise PeerError(_UNPROPOSED)
+
+    def origin(self) -> Origin:
+        """Of the model that it has proposed. The first call may take seconds."""
+        raise PeerError(_UNPROPOSED)
 
     def settle(self) -> None:
         """Account for the batch that is under way, before a flush."""

@@ -15,6 +15,7 @@ from gradwire.core import clock
 from gradwire.core.errors import PeerError
 from gradwire.core.records import Transfer
 from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import messages
 from gradwire.protocol.batches import decode_batch
 from gradwire.protocol.endpoint import Endpoint
@@ -23,7 +24,8 @@ from gradwire.protocol.stream import Traffic
 from gradwire.worker.hooks import LoopHooks
 from gradwire.worker.meter import Meter
 from gradwire.worker.sync.exchange import Exchange
-from gradwire.worker.sync.replica import Decoded, Unsent
+from gradwire.worker.sync.replica import Unsent
+from gradwire.worker.sync.shard import Decoded
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +139,7 @@ class Session:
         self.judged = None
         self._send(report)
 
-    def send_best(self, weights: list[Buffer]) -> None:
+    def send_best(self, weights: list[Chunk]) -> None:
         self.unkept += 1
         self._send(messages.BestWeights(), weights)
 
@@ -318,7 +320,7 @@ class Session:
     def _follow_orders(self) -> None:
         while heard := self._exchange.next_message():
             self._obey(*heard)
-        if not self._replica.view.agrees():
+        if not self._replica.shard.view.agrees():
             self._ask_for_a_pull()
         if self._held_flush and not self._awaits_edit:
             order, self._held_flush = self._held_flush, None
@@ -333,7 +335,7 @@ class Session:
         match message:
             case messages.Contents():
                 self._drop_work()
-                self._replica.view.agrees(wait=True)  # whatever the answer, the pull replaces it
+                self._replica.shard.view.agrees(wait=True)  # whatever the answer, the pull replaces it
                 self._replica.take_version(None)
                 self._send(messages.Want(message.version, self._replica.differing(body)))
             case messages.Pull():
@@ -366,7 +368,7 @@ class Session:
         layout, self._is_parked = self._replica.layout, True
         entries = [entry for entry in layout.untrained if entry.name in names]
         has_values = not drops_work or any(entry.kind == "base" for entry in entries)
-        self._send(messages.Changed(names, drops_work), layout.bytes_of(entries) if has_values else [])
+        self._send(messages.Changed(names, drops_work), layout.upload_of(entries) if has_values else [])
 
     def _ask_for_a_pull(self) -> None:
         log.warning("this worker's view differs from the server's; pulling it again")

@@ -95,13 +95,17 @@ class Scaler:
     def _braked(self, optimizer: Any, scale: Scale) -> Iterator[Override]:
         groups = optimizer.param_groups
         gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
-        on_one_device = [each for each in gradients if each.device == gradients[0].device]
-        weight = max(_LEAST_GAIN / scale.gain, self._brakes.setdefault(optimizer, Brake()).weight_of(on_one_device))
+        together = [each for each in gradients if _place_of(each) == _place_of(gradients[0])]
+        weight = max(_LEAST_GAIN / scale.gain, self._brakes.setdefault(optimizer, Brake()).weight_of(together))
         for group in groups if weight < 1 else ():
             if group["momentum"] and "dampening" in group:  # a lower rate would hold back earlier gradients too
                 yield group, "dampening", 1 - weight * (1 - group["dampening"])
             else:
                 yield group, "lr", weight * group["lr"]
+
+
+def _place_of(gradient: Any) -> tuple[Any, Any]:
+    return gradient.device, getattr(gradient, "device_mesh", None)
 
 
 def _scaled(optimizer: Any, rule: Rule, scale: Scale) -> Iterator[Override]:

@@ -8,7 +8,7 @@ import msgspec
 from torch import nn
 
 from gradwire.core.model.adapter import Adapter, Pretrained, find_adapter, find_pretrained
-from gradwire.core.model.fingerprints import Fingerprints, fingerprints_of
+from gradwire.core.model.fingerprints import Fingerprints
 from gradwire.core.model.layout import Entry, Layout, types_of
 from gradwire.core.model.packed import is_packed
 
@@ -24,11 +24,14 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 def lay_out(model: nn.Module, earlier: Sequence[Entry] = ()) -> tuple[Layout, Origin]:
-    """For the first model of a run. A resumed run keeps the base of its `earlier` layout."""
+    """For the first model of a run. A resumed run keeps the base of its `earlier` layout.
+
+    The origin still lacks the fingerprints, which take a pass over the base.
+    """
     adapter = find_adapter(model)
     base = [entry.name for entry in earlier if entry.kind == "base"] if earlier else _base_of(Layout(model), adapter)
     layout = Layout(model, None, base, types_of(each for each in earlier if each.kind == "base" or not each.is_float))
-    return layout, Origin(fingerprints_of(layout, layout.base), adapter, find_pretrained(model))
+    return layout, Origin({}, adapter, find_pretrained(model))
 
 
 def _base_of(whole: Layout, adapter: Adapter | None) -> list[str]:

@@ -19,6 +19,8 @@ from gradwire.core.tensors.raw import Buffer, from_raw_bytes, raw_bytes
 
 _FITTED_VALUES = 4096
 
+_Opened = tuple[Tensor | None, Tensor | None, float, float]  # as in TensorEdit
+
 
 class TensorEdit(msgspec.Struct, frozen=True, array_like=True):
     """The marked weights become `values` or, if there are none, slope * weight + offset."""
@@ -70,13 +72,15 @@ class DecodedEdit:
         places = {entry.name: index for index, entry in enumerate(layout.trained)}
         if not places.keys() >= {edit.name for edit in edits}:
             raise PeerError("an edit names a tensor that the model does not train")
-        self._edits = [(places[each.name], *_opened(each, layout.trained[places[each.name]].size)) for each in edits]
-        self.indices = sorted({places[each.name] for each in edits})
+        opened = [(places[each.name], _opened(each, layout.trained[places[each.name]].size)) for each in edits]
+        self._edits: dict[int, list[_Opened]] = {}
+        for index, edit in opened:
+            self._edits.setdefault(index, []).append(edit)
+        self.indices = sorted(self._edits)
 
-    def apply(self, pieces: Sequence[Tensor]) -> None:
-        """To the trained tensors in fp32. A product and then a sum round alike on every device."""
-        for index, marked, values, slope, offset in self._edits:
-            weights = pieces[index].view(-1)
+    def apply_to(self, index: int, weights: Tensor) -> None:
+        """To one trained tensor, flat and in fp32. A product and then a sum round alike on every device."""
+        for marked, values, slope, offset in self._edits[index]:
             where = slice(None) if marked is None else marked.to(weights.device)
             if values is not None:
                 weights[where] = values.to(weights.device)
@@ -84,7 +88,7 @@ class DecodedEdit:
                 weights[where] = (weights[where] * slope).add_(offset) if slope else offset
 
 
-def _opened(edit: TensorEdit, size: int) -> tuple[Tensor | None, Tensor | None, float, float]:
+def _opened(edit: TensorEdit, size: int) -> _Opened:
     if len(edit.marks) not in (0, -(-size // 8)):
         raise PeerError("an edit does not fit its tensor")
     marked = (

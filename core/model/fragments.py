@@ -42,7 +42,7 @@ class Fragments:
         edges = [size * index // count // BLOCK * BLOCK for index in range(count)] + [size]
         self.whole = Fragment(None, 0, size, shapes)
         self.parts = [
-            Fragment(index, start, stop, _shapes_within(shapes, start, stop))
+            Fragment(index, start, stop, shapes_within(shapes, start, stop))
             for index, (start, stop) in enumerate(itertools.pairwise(edges))
         ]
 
@@ -59,7 +59,7 @@ def fragment_count(weights: int) -> int:
     return min(MAX_FRAGMENTS, 1 << max(0, (weights // LEAST_WEIGHTS).bit_length() - 1))
 
 
-def _shapes_within(shapes: Shapes, start: int, stop: int) -> Shapes:
+def shapes_within(shapes: Shapes, start: int, stop: int) -> Shapes:
     """A tensor that is cut keeps its whole rows as a matrix, which `lowrank` can still factor."""
     found: list[tuple[int, ...]] = []
     offset = 0

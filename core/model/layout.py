@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import itertools
 import math
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.model import packed
 from gradwire.core.tensors.raw import DTYPES, Buffer, copy_into, digest, dtype_name, from_raw_bytes, raw_bytes
+from gradwire.core.tensors.spool import Chunk, kept_for_upload
 
 Kind = Literal["trained", "frozen", "base", "tied", "buffer"]  # a base is frozen too, and never travels
 
@@ -73,6 +75,7 @@ class Layout:
         is_trained: Mapping[str, bool] | None = None,
         base: Collection[str] = (),
         types: Mapping[str, str] | None = None,
+        may_be_empty: bool = False,
     ) -> None:
         """A parameter counts as trained if `is_trained` says so by name, or else if it requires a gradient.
 
@@ -98,7 +101,7 @@ class Layout:
         # What a pull can hold. The view is fp32 whatever the model's own types, and travels in pieces.
         self.view_pieces = [Entry(e.name, "trained", "float32", (size,)) for e in self.trained for size in _cut(e.size)]
         self.pulled = self.view_pieces + self.buffers + self.frozen
-        if not self.size:
+        if not (self.size or may_be_empty):
             raise UsageError("the model has no weights to train")
 
     def tensors(self, entries: Iterable[Entry]) -> list[Tensor]:
@@ -113,6 +116,11 @@ class Layout:
         """As they travel. Copies, since the model trains on meanwhile."""
         pairs = zip(entries, self.tensors(entries) if tensors is None else tensors, strict=True)
         return [bytes(raw_bytes(tensor.detach().to(DTYPES[entry.dtype]))) for entry, tensor in pairs]
+
+    def upload_of(self, entries: Sequence[Entry]) -> list[Chunk]:
+        """The same in parts, which for a large model wait on disk."""
+        values = (self._stored(entry).to(DTYPES[entry.dtype]) for entry in entries)
+        return kept_for_upload(map(raw_bytes, values), sum(entry.nbytes for entry in entries))
 
     def assign(self, entries: Iterable[Entry], values: Iterable[Tensor]) -> None:
         for entry, value in zip(entries, values, strict=True):
@@ -145,6 +153,12 @@ class Layout:
     def pieces_of(self, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector, one for each of `view_pieces`."""
         return list(vector.split([entry.size for entry in self.view_pieces]))
+
+    def span_of(self, index: int) -> slice:
+        return slice(self.starts[index], self.starts[index + 1])
+
+    def indices_in(self, span: slice) -> range:
+        return range(bisect.bisect_right(self.starts, span.start) - 1, bisect.bisect_left(self.starts, span.stop))
 
     def spans_within(self, indices: Iterable[int], part: slice) -> list[slice]:
         """Where these trained tensors lie in a part of the flat vector, counted from the part's start."""
@@ -193,6 +207,12 @@ class Layout:
             raise PeerError("a message names a buffer that the model does not have")
         return dict(zip(indices, read_tensors([self.buffers[index] for index in indices], data), strict=True))
 
+    def _stored(self, entry: Entry) -> Tensor:
+        return self.tensors([entry])[0].detach()
+
+    def _make_trainable(self, tensor: Tensor) -> None:
+        packed.give_memory(tensor)
+
     def _is_as_in_the_run(self, entry: Entry) -> bool:
         tensor = self.tensors([entry])[0]
         is_plain = not packed.is_absent(tensor) and not (entry.is_float and packed.is_packed(tensor))
@@ -218,7 +238,7 @@ class Layout:
             kind: Kind = "buffer" if full_name in buffers else "trained" if moves else "frozen"
             _check_form(name, kind, tensor)
             if kind == "trained":
-                packed.give_memory(tensor)
+                self._make_trainable(tensor)
             kind = "base" if kind == "frozen" and name in base else kind
             if original != name:
                 kind = "tied"

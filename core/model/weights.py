@@ -1,6 +1,5 @@
 """Reading and writing the trained weights as spans of one fp32 vector, while each tensor stays where it is."""
 
-import bisect
 import contextlib
 from collections.abc import Iterable, Iterator
 
@@ -19,15 +18,12 @@ class Weights:
         self.parameters = layout.tensors(layout.trained)
         self.pieces = self._make_pieces()
 
-    def indices_in(self, span: slice) -> range:
-        starts = self.layout.starts
-        return range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop))
-
     def parts(self, span: slice) -> list[Tensor]:
         """Flat tensors that make up the span, end to end. After changing them, call `copy_to_model`."""
         starts = self.layout.starts
         cuts = (
-            (index, max(0, span.start - starts[index]), span.stop - starts[index]) for index in self.indices_in(span)
+            (index, max(0, span.start - starts[index]), span.stop - starts[index])
+            for index in self.layout.indices_in(span)
         )
         flat = ((self.pieces[index].view(-1), start, stop) for index, start, stop in cuts)
         return [piece[start:stop] if start or stop < len(piece) else piece for piece, start, stop in flat]

@@ -26,21 +26,31 @@ _BLOCKS_AT_ONCE = 256  # on a GPU, which needs long kernels
 class Checksum:
     """Follows a vector as parts of it change."""
 
-    def __init__(self, vector: Tensor) -> None:
-        self._vector = vector
-        self._device = CPU if vector.is_mps else vector.device  # MPS's 64-bit sums are not exact
-        self._sums = torch.zeros(-(-len(vector) // BLOCK), dtype=torch.int64, device=self._device)
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device = CPU if device.type == "mps" else device  # MPS's 64-bit sums are not exact
+        self._sums = torch.zeros(-(-size // BLOCK), dtype=torch.int64, device=self._device)
 
-    def refresh(self, span: slice = slice(0, None)) -> Readback:
-        """After a change in `span`, which starts and ends on a block's edge. `checksum_value` reads the result."""
-        values, first = self._vector[span].to(self._device), span.start // BLOCK
+    def refresh(self, values: Tensor, start: int = 0) -> Readback:
+        """With the new values of a span that starts and ends on a block's edge. `checksum_value` reads the result."""
+        return self.note(self.block_sums(values), start)
+
+    def block_sums(self, values: Tensor) -> Tensor:
+        """Those of vectors that are nowhere both other than zero add up to those of their sum."""
+        values = values.to(self._device)
         whole = len(values) // BLOCK * BLOCK
         parts = list(values[:whole].split(BLOCK * (_BLOCKS_IN_CACHE if values.is_cpu else _BLOCKS_AT_ONCE)))
         tables = [part.view(-1, _ROWS, _COLUMNS) for part in parts if len(part)]
         if rest := len(values) - whole:
             tables.append(functional.pad(values[whole:], (0, -rest % _COLUMNS)).view(1, -1, _COLUMNS))
         add_up = _sums_with_numpy if values.is_cpu else _sums_with_torch
-        sums = torch.cat([add_up(table.view(torch.int32)) for table in tables])
+        return torch.cat([add_up(table.view(torch.int32)) for table in tables])
+
+    def no_sums(self, size: int) -> Tensor:
+        """The `block_sums` of so many zeros."""
+        return self._sums.new_zeros(-(-size // BLOCK), _COLUMNS // 2 + _ROWS)
+
+    def note(self, sums: Tensor, start: int) -> Readback:
+        first = start // BLOCK
         self._sums[first : first + len(sums)] = (sums >> 32).bitwise_xor_(sums).mul_(_keys(self._device)).sum(1)
         return Readback(self._sums.clone())
 

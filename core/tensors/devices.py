@@ -7,6 +7,8 @@ import torch
 
 from gradwire.core.errors import UsageError
 
+_COPIES_TO_COME = 5  # the gradients, Adam's state, a mirror and a view
+
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
@@ -21,6 +23,14 @@ def pick_device(name: str) -> torch.device:
     if device.type == "cuda" and device.index is None:  # or each thread would have its own idea of it
         return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     return device
+
+
+def has_ample_room(device: torch.device, weights: int) -> bool:
+    """Whether it is a GPU that training will not miss an fp32 copy of so many weights on."""
+    if device.type != "cuda":
+        return False
+    unused = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return _COPIES_TO_COME * 4 * weights < (unused - torch.cuda.memory_allocated(device)) / 2
 
 
 def room_in_memory() -> int:

@@ -25,8 +25,9 @@ def _size(tensors: Sequence[Tensor]) -> int:
 
 
 def unread_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """Of at least one tensor, on their device."""
-    return torch.nn.utils.get_total_norm(list(map(gradient_values, tensors)))
+    """Of at least one tensor, on their device. If they are sharded, every rank must ask for it."""
+    norm = torch.nn.utils.get_total_norm(list(map(gradient_values, tensors)))
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
 
 
 def gradient_values(gradient: Tensor) -> Tensor:

@@ -55,12 +55,12 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(octets(first), octets(second)) if first.numel() and second.numel() else True
 
 
-def differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Whether the two of each pair are unequal. A GPU is waited for once."""
-    if all(first.is_cpu for first, _ in pairs):
-        return [_differ_on_host(first, second) for first, second in pairs]
-    unequal: list[bool] = torch.stack([(a != b).any().to(pairs[0][0].device) for a, b in pairs]).tolist()
-    return unequal
+def differ(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Whether the two of each pair are unequal. It holds one pair at a time, and waits for a GPU once."""
+    found = [_differ_on_host(first, second) if first.is_cpu else (first != second).any() for first, second in pairs]
+    queued = [each for each in found if isinstance(each, Tensor)]
+    arrived = iter(torch.stack([each.to(queued[0].device) for each in queued]).tolist() if queued else ())
+    return [next(arrived) if isinstance(each, Tensor) else each for each in found]
 
 
 def _differ_on_host(first: Tensor, second: Tensor) -> bool:

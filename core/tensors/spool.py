@@ -6,14 +6,17 @@ import contextlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import platformdirs
+
 from gradwire.core.tensors.raw import Buffer
 
 LARGE_WEIGHTS = 1 << 25  # from here on, memory is saved at the cost of some time
+PART_BYTES = 2**22  # of a model that travels whole, in one message
 
 
 def is_large(weights: int) -> bool:
@@ -56,6 +59,24 @@ class Spool:
         with self._lock:
             self._file.seek(start)
             return self._file.read(size)
+
+
+def scratch_folder() -> Path:
+    """For a process with no run folder. The system's temporary folder is often in memory."""
+    return platformdirs.user_cache_path("gradwire", appauthor=False, ensure_exists=True)
+
+
+def kept_for_upload(tensors: Iterable[Buffer], size: int) -> list[Chunk]:
+    """Copies, in parts. Each of the tensors is let go before the next is read."""
+    spool = Spool(scratch_folder if is_large(size // 4) else None)
+    return [spool.put(part) for part in parts_of(tensors)]
+
+
+def parts_of(tensors: Iterable[Buffer]) -> Iterator[memoryview]:
+    """Each lies within one tensor."""
+    for tensor in (memoryview(each) for each in tensors):
+        for start in range(0, len(tensor), PART_BYTES):
+            yield tensor[start : start + PART_BYTES]
 
 
 def bytes_in(chunk: Chunk) -> Buffer:

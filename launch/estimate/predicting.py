@@ -140,6 +140,6 @@ def _codec_slowness(timed: Timed) -> float:
         began = time.perf_counter()
         payload, _ = codec.encode_with_delta(weights - view, model.shapes)
         decode(payload, model.shapes).add_to(view)
-        Checksum(view).refresh()
+        Checksum(size, view.device).refresh(view)
         seconds.append(time.perf_counter() - began)
     return _COLD * statistics.median(seconds) / (2 * costs.coding_seconds(model, _TIMED_CODEC))

@@ -27,7 +27,7 @@ from gradwire.core.plan import Plan
 from gradwire.core.settings import values
 from gradwire.core.settings.declared import Settings
 from gradwire.core.tensors.devices import pick_device
-from gradwire.core.tensors.spool import bytes_in
+from gradwire.core.tensors.spool import Chunk, bytes_in
 from gradwire.core.tensors.transfer import on_gpu
 from gradwire.core.text import format_bytes, format_duration
 from gradwire.launch.processes.threads import cpu_threads
@@ -163,12 +163,12 @@ class _DryRun:
             0,
             0,
         )
-        pushes: list[tuple[Push, tuple[bytes, ...], float]] = []
+        pushes: list[tuple[Push, tuple[Chunk, ...], float]] = []
         for fragment in [replica.fragments.whole] if plan.payload == "gradient" else replica.fragments.parts:
             header = Push("", 0, 1, 0, [], 0.0, [], 0, [], fragment=fragment.index)
             replica.push(header, parse_codec(plan.up), lambda *pushed: pushes.append(pushed))
             replica.check_pushes(wait=True)
-            push, body = pushes[-1][0], b"".join(pushes[-1][1])
+            push, body = pushes[-1][0], b"".join(map(bytes_in, pushes[-1][1]))
             if push.edited and plan.closing == "push":
                 raise UsageError(EDITS_IN_ASYNC)
             added = arithmetic.answer(AddPush(0, plan, push, memoryview(body), samples, is_believed=True))
@@ -181,7 +181,7 @@ class _DryRun:
             replica.commit(update, memoryview(sent.payload + sent.buffer_bytes))
             expected = round(parse_codec(plan.down).bytes_per_weight(fragment.shapes) * fragment.size)
             up, down = up + len(body), down + expected + len(sent.buffer_bytes)
-        if not replica.view.agrees(wait=True):
+        if not replica.shard.view.agrees(wait=True):
             raise UsageError(f"the update does not decode on {self._device} as it does on the server")
         return up, down
 

@@ -104,8 +104,8 @@ class GlobalModel:
         self._outer = OuterStep()
         self._zeros = Zeros(self.true.device)
         self._difference = self.true.new_empty(0)
-        self._checksum = Checksum(self.view)
-        self.view_checksum = checksum_value(self._checksum.refresh())
+        self._checksum = Checksum(layout.size, self.view.device)
+        self.view_checksum = checksum_value(self._checksum.refresh(self.view))
         self._lagging: set[int | None] = set()  # the fragments in which the view may differ from the true weights
 
     def gather(self, gathered: Gathered | None, contribution: Contribution, plan: Plan) -> Gathered:
@@ -164,8 +164,9 @@ class GlobalModel:
         if not all(value.float().isfinite().all() for value in buffers.values() if value.is_floating_point()):
             raise PeerError("its buffers are not finite")
         self.buffers = [buffers.get(index, buffer) for index, buffer in enumerate(self.buffers)]
-        for vector in (self.true, self.view):
-            edit.apply(layout.split(vector))
+        for index in edit.indices:
+            for vector in (self.true, self.view):
+                edit.apply_to(index, vector[layout.span_of(index)])
         return replace(self._publication(self.fragments.whole, bytes(payload)), edit_step=request.edit.steps)
 
     def take_view(self, body: memoryview) -> None:
@@ -250,7 +251,7 @@ class GlobalModel:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.true.copy_(state["true"])
         self.view.copy_(state["view"])
-        self.view_checksum = checksum_value(self._checksum.refresh())
+        self.view_checksum = checksum_value(self._checksum.refresh(self.view))
         self.buffers, self._published_buffers = list(state["buffers"]), list(state["buffers"])
         self._outer.restore(None if state["momentum"] is None else state["momentum"].to(self.true.device))
         self.extra, self.attributes = state.get("extra", {}), state.get("knobs", {})
@@ -285,7 +286,7 @@ class GlobalModel:
         return self._publication(fragment, payload, is_echo)
 
     def _publication(self, fragment: Fragment, payload: bytes, is_echo: bool = False) -> Publication:
-        self.view_checksum = checksum_value(self._checksum.refresh(fragment.span))
+        self.view_checksum = checksum_value(self._checksum.refresh(self.view[fragment.span], fragment.start))
         changed = [index for index, buffer in enumerate(self.buffers) if buffer is not self._published_buffers[index]]
         self._published_buffers = list(self.buffers)
         buffer_bytes = b"".join(raw_bytes(self.buffers[index]) for index in changed)

@@ -9,9 +9,9 @@ import msgspec
 
 from gradwire.core import clock
 from gradwire.core.tensors.raw import raw_bytes
+from gradwire.core.tensors.spool import parts_of
 from gradwire.protocol import messages
 from gradwire.protocol.endpoint import Received, ServerEnd
-from gradwire.protocol.parts import parts_of
 from gradwire.server.network.peers import Peers
 from gradwire.server.run.runtime import Runtime
 from gradwire.server.run.setup import RunSetup

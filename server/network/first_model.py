@@ -6,6 +6,7 @@ import logging
 from collections import deque
 
 import torch
+from torch import Tensor
 
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.model.base import Origin
@@ -17,6 +18,8 @@ from gradwire.protocol.endpoint import Endpoint
 from gradwire.server.run.setup import RunSetup
 
 log = logging.getLogger(__name__)
+
+_MISFIT = "a message's size does not fit the model's tensors"
 
 
 class FirstModelUpload:
@@ -36,7 +39,9 @@ class FirstModelUpload:
                 self._link.send(peer, self._setup.offer)
             case messages.Propose() if peer not in self._proposals:
                 self._propose(peer, message)
-            case messages.FirstModel() | messages.Part() if peer == next(iter(self._proposals), None):
+            case messages.FirstModel() | messages.Part() | messages.FirstOrigin() if peer == next(
+                iter(self._proposals), None
+            ):
                 try:
                     self._receive(message, body, self._proposals[peer])
                 except PeerError as error:
@@ -66,8 +71,10 @@ class FirstModelUpload:
         self._proposals[peer] = proposal.model_bytes
         if len(self._proposals) == 1:
             self._call_next()
+        else:
+            self._link.send(peer, messages.Queued())
 
-    def _receive(self, message: messages.FirstModel | messages.Part, body: memoryview, proposed: int) -> None:
+    def _receive(self, message: messages.Message, body: memoryview, proposed: int) -> None:
         if isinstance(message, messages.FirstModel):
             self._arriving = _Arriving(message, 2 * proposed)  # doubles count there as fp32
         if (arriving := self._arriving) is None:
@@ -76,9 +83,12 @@ class FirstModelUpload:
             if len(body) or message.zeros > limits.PART_BYTES:
                 raise PeerError("a part of its model is malformed")
             body = memoryview(bytes(message.zeros))
-        if arriving.add(body):
+        arriving.add(body)
+        if isinstance(message, messages.FirstOrigin):
             first, self._arriving = arriving.first, None
-            self._setup.adopt(first.layout, arriving.tensors, first.is_adaptive, first.origin, first.seed)
+            self._setup.adopt(
+                first.layout, arriving.finish(message.origin), first.is_adaptive, message.origin, first.seed
+            )
             log.info("the run trains the %s of the first script", printable(first.name))
 
     def _call_next(self) -> None:
@@ -95,27 +105,34 @@ class _Arriving:
     """Parts go straight into the tensors, so that the model is never here twice."""
 
     def __init__(self, first: messages.FirstModel, most_bytes: int) -> None:
-        self.first, entries = first, _checked(first.layout, first.origin)
+        self.first, entries = first, _checked(first.layout)
         if sum(entry.nbytes for entry in entries) > most_bytes:
             raise PeerError("its model is larger than it has said")
-        self.tensors = [torch.empty(entry.shape, dtype=DTYPES[entry.dtype]) for entry in entries]
-        self._unfilled = deque(raw_bytes(tensor) for tensor in self.tensors if tensor.numel())
+        self._tensors = [torch.empty(entry.shape, dtype=DTYPES[entry.dtype]) for entry in entries]
+        self._unfilled = deque(raw_bytes(tensor) for tensor in self._tensors if tensor.numel())
 
-    def add(self, part: memoryview) -> bool:
-        """Whether that was the last."""
+    def add(self, part: memoryview) -> None:
         while len(part):
             if not self._unfilled:
-                raise PeerError("a message's size does not fit the model's tensors")
+                raise PeerError(_MISFIT)
             room = self._unfilled.popleft()
             size = min(len(part), len(room))
             room[:size], part = part[:size], part[size:]
             self._unfilled.extendleft([room[size:]] * (size < len(room)))
-        for tensor in () if self._unfilled else self.tensors:
+
+    def finish(self, origin: Origin) -> list[Tensor]:
+        if self._unfilled:
+            raise PeerError(_MISFIT)
+        held = {entry.name for entry in self.first.layout if entry.is_held}
+        named = held | {entry.name for entry in self.first.layout if entry.tied_to in held}
+        if origin.adapter and not named >= set(origin.adapter.keys.values()):
+            raise PeerError("its adapter names a tensor that it has not sent")
+        for tensor in self._tensors:
             tensor.view(torch.uint8).clamp_(max=1) if tensor.dtype == torch.bool else None
-        return not self._unfilled
+        return self._tensors
 
 
-def _checked(entries: list[Entry], origin: Origin) -> list[Entry]:
+def _checked(entries: list[Entry]) -> list[Entry]:
     """Those that the server is to hold."""
     own: dict[str, Entry] = {}
     for entry in entries:
@@ -130,8 +147,4 @@ def _checked(entries: list[Entry], origin: Origin) -> list[Entry]:
         ):
             raise PeerError(f"the layout's {printable(entry.name)[:200]} is malformed")
         own |= {} if entry.kind == "tied" else {entry.name: entry}
-    held = {name for name, entry in own.items() if entry.is_held}
-    named = held | {entry.name for entry in entries if entry.tied_to in held}
-    if origin.adapter and not named >= set(origin.adapter.keys.values()):
-        raise PeerError("its adapter names a tensor that it has not sent")
     return [entry for entry in own.values() if entry.is_held]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -73,7 +74,10 @@ class RunSetup:
             with on_gpu(self._device):
                 self.job = ServedJob(source, settings, self.epochs, self._device)
                 enter_training_mode(self.job.model)
-                self._take_model(*lay_out(self.job.model, earlier.layout if earlier else ()))
+                layout, origin = lay_out(self.job.model, earlier.layout if earlier else ())
+                origin = msgspec.structs.replace(origin, fingerprints=fingerprints_of(layout, layout.base))
+                self._take_model(layout, origin)
+                del layout  # it holds the base
             if not self.job.has_whole_model:
                 gc.collect()  # modules refer to each other
             self.bundle = self.job.bundle

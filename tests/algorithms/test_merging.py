@@ -118,10 +118,10 @@ def swap(first, second, count):
 )
 def test_the_checksum_notices(change):
     vector = torch.randn(2 * BLOCK + 3, generator=torch.Generator().manual_seed(0))
-    checksum = Checksum(vector)
-    before = checksum_value(checksum.refresh())
+    checksum, anew = (Checksum(len(vector), vector.device) for _ in range(2))
+    before = checksum_value(checksum.refresh(vector))
     change(vector)
-    assert checksum_value(checksum.refresh(slice(0, 2 * BLOCK))) == checksum_value(Checksum(vector).refresh()) != before
+    assert checksum_value(checksum.refresh(vector[: 2 * BLOCK])) == checksum_value(anew.refresh(vector)) != before
 
 
 @pytest.mark.parametrize("rows", [3, 64])

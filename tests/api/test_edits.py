@@ -147,7 +147,7 @@ def test_an_edit_turns_the_weights_that_it_saw_into_those_that_it_left(before, o
     after = torch.where(torch.tensor(marks), others if slope is None else before * slope + others[0], before)
     if not torch.equal(before, after):
         payload = encode_edit([describe_edit("0", before, after, torch.finfo().eps)])
-        DecodedEdit(payload, Layout(nn.ParameterList([before]))).apply([result := before.clone()])
+        DecodedEdit(payload, Layout(nn.ParameterList([before]))).apply_to(0, (result := before.clone()).view(-1))
         torch.testing.assert_close(result, after, rtol=1e-5, atol=1e-5)
 
 
@@ -158,7 +158,7 @@ def test_a_damaged_edit_is_refused_or_stays_finite(junk, place):
         edit = DecodedEdit(payload[:place] + junk + payload[place + len(junk) :], Layout(nn.ParameterList([weights])))
     except PeerError:
         return
-    edit.apply([weights])
+    edit.apply_to(0, weights.view(-1))
     assert weights.isfinite().all()
 
 

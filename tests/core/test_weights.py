@@ -35,7 +35,7 @@ def test_adding_to_a_span_changes_just_that_of_the_models_own_tensors(kinds, dat
     expected[span] -= change.dense()
     with mock.patch.object(delta, "is_on_host", lambda _: is_on_host):
         add_to_parts(change, weights.parts(span), -1.0)
-    weights.copy_to_model(weights.indices_in(span))
+    weights.copy_to_model(weights.layout.indices_in(span))
     assert torch.equal(torch.cat([each.detach().float().flatten() for each in model]), expected)
     assert [(each.data_ptr(), each.stride(), each.dtype) for each in model] == places
 

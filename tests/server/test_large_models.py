@@ -22,6 +22,7 @@ from gradwire.cli.main import main
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.model import fragments, layout
+from gradwire.core.model.base import Origin
 from gradwire.core.model.layout import Entry
 from gradwire.core.plan import Plan
 from gradwire.core.tensors import spool
@@ -36,7 +37,7 @@ from gradwire.server.run import setup
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
 from gradwire.worker.job import built_job
-from gradwire.worker.script import joining
+from gradwire.worker.script import mirror
 from gradwire.worker.script.final_weights import FinalWeights
 from harness import TOY_JOB, Cluster, read_model
 from impostors import expect
@@ -54,7 +55,7 @@ def large(monkeypatch):
     monkeypatch.setattr(spool, "LARGE_WEIGHTS", WIDTH**2)
     monkeypatch.setattr(fragments, "LEAST_WEIGHTS", BLOCK)
     monkeypatch.setattr(layout, "PIECE_WEIGHTS", 10_000)
-    for module in (limits, downlink):
+    for module in (limits, downlink, spool):
         monkeypatch.setattr(module, "PART_BYTES", 50_001)
 
 
@@ -224,6 +225,7 @@ FIRST = messages.FirstModel(name="Net", layout=[Entry("w", "trained", "float32",
         (16, [(messages.Part(), 16)], "before their layout"),
         (16, [(FIRST, 0), (messages.Part(), 8), (messages.Part(), 9)], "does not fit the model's tensors"),
         (16, [(FIRST, 0), (messages.Part(zeros=2**40), 0)], "malformed"),
+        (16, [(FIRST, 0), (messages.Part(), 8), (messages.FirstOrigin(Origin()), 0)], "does not fit the model's"),
         (4, [(FIRST, 0)], "larger than it has said"),
         (2**60, [], "does not fit the server"),
     ],
@@ -240,7 +242,7 @@ def test_a_wrong_upload_is_refused_and_the_server_waits_on(proposed, sent, compl
 
 
 def test_a_run_that_cannot_fit_is_refused_with_the_figures(monkeypatch):
-    for module in (built_job, joining):
+    for module in (built_job, mirror):
         monkeypatch.setattr(module, "room_in_memory", lambda: 2 * MODEL_BYTES)
     figures = r"its 274,436 trained weights need [\d.]+ MB of memory there, and it has 2.1 MB"
     with pytest.raises(UsageError, match=f"does not fit this worker: {figures}"):

@@ -26,6 +26,7 @@ from gradwire.worker.job.engine import Engine, Result, TorchEngine
 from gradwire.worker.job.samples import SampleCache, Samples
 from gradwire.worker.offers import OwnModel
 from gradwire.worker.sync.replica import Replica
+from gradwire.worker.sync.shard import Shard
 
 EngineMaker = Callable[["BuiltJob"], Engine]
 _THERE = "on the server"
@@ -50,7 +51,7 @@ class BuiltJob:
         if device.type == "cpu":
             needed = memory.worker_bytes(layout.size, is_script=False) + 2 * layout.pull_bytes()  # and the gradients
             memory.check_fit("this worker", layout.size, needed, room_in_memory())
-        self.model, self.replica = layout.model, Replica(Weights(layout, device))
+        self.model, self.replica = layout.model, Replica(Shard(Weights(layout, device)))
         self.stepper = Stepper(self.job, self.model, self.replica.weights)
         self.scaler = Scaler()
         self._stepper_saw: int | None = None  # the checksum of the weights on which the optimizer was built
@@ -82,7 +83,7 @@ class BuiltJob:
         if (
             self.stepper.is_torchs
             or self.stepper.has_stepped
-            or (seen := self.replica.view.checksum()) == self._stepper_saw
+            or (seen := self.replica.shard.checksum()) == self._stepper_saw
         ):
             return
         self.stepper, self._stepper_saw = Stepper(self.job, self.model, self.replica.weights), seen
@@ -93,7 +94,7 @@ class BuiltJob:
         if offer.promoted == self.offer.promoted or (offer.run_id, offer.job) != (self.offer.run_id, self.offer.job):
             return offer == self.offer
         layout = self.own.layout_as_offered(offer)
-        self.offer, self.replica = offer, Replica(Weights(layout, self.device))
+        self.offer, self.replica = offer, Replica(Shard(Weights(layout, self.device)))
         self.stepper.train_also(self.replica.weights)
         self.engine = self._make_engine(self)
         return True

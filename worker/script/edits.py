@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.model.edits import TensorEdit, describe_edit, encode_edit, zeroing
+from gradwire.core.model.layout import Layout
 from gradwire.core.tensors.raw import digest
 from gradwire.protocol.messages import SKETCH_WIDTH, Edit
 from gradwire.worker.script.mirror import Mirror
@@ -41,15 +42,15 @@ class Edits:
         self._series: dict[str, _Series] = {}
         self._count = 0
 
-    def find(self, mirror: Mirror, version: int, steps: int, is_final: bool = False) -> Proposal | None:
+    def find(self, mirror: Mirror, layout: Layout, version: int, steps: int, is_final: bool = False) -> Proposal | None:
         """Afterwards the mirror holds what is no edit, and will overrule the rest with the run's outcome."""
-        layout, edited = mirror.layout, list[int]()
+        edited: list[int] = []
         for index in mirror.changed():
             if self._is_edit(layout.trained[index].name, *mirror.then_and_now(index), steps):
                 edited.append(index)
             else:
                 mirror.take([index])
-        tensors = list(self._kept_at_zero(mirror, steps)) if is_final else []
+        tensors = list(self._kept_at_zero(layout, steps)) if is_final else []
         if not edited and not tensors:
             return None
         sketch = torch.zeros(SKETCH_WIDTH, dtype=torch.float64)
@@ -68,7 +69,7 @@ class Edits:
             payload_bytes=len(payload),
             buffers=list(range(len(buffers))),
             direction=(sketch / sketch.norm()).nan_to_num().tolist(),
-            digest=digest(mirror.parameters[index] for index in edited),
+            digest=digest(layout.values(layout.trained[index]) for index in edited),
             is_relative=all(each.slope for each in tensors),
             steps=steps,
             is_final=is_final,
@@ -76,12 +77,12 @@ class Edits:
         mirror.overrule(edited)
         return Proposal(message, [payload, *buffers])
 
-    def _kept_at_zero(self, mirror: Mirror, steps: int) -> Iterator[TensorEdit]:
+    def _kept_at_zero(self, layout: Layout, steps: int) -> Iterator[TensorEdit]:
         """What the loop has masked up to its end stays zero, whatever the others' last steps do."""
-        for entry, parameter in zip(mirror.layout.trained, mirror.parameters, strict=True):
+        for entry in layout.trained:
             series = self._series.get(entry.name)
             if series and series.zeroed is not None and series.times > 1 and series.goes_on_at(steps):
-                yield zeroing(entry.name, (series.zeroed & (parameter.data == 0)).cpu().reshape(-1))
+                yield zeroing(entry.name, (series.zeroed.cpu() & (layout.values(entry) == 0).cpu()).reshape(-1))
 
     def _is_edit(self, name: str, then: Tensor, now: Tensor, steps: int) -> bool:
         change, rounding = (now.float() - then.float()).abs_(), _ROUNDINGS * torch.finfo(now.dtype).eps

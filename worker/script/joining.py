@@ -6,22 +6,19 @@ import time
 from collections import Counter
 
 import torch
-from torch import nn
 
-from gradwire.algorithms.planning import memory
 from gradwire.algorithms.scaling.optimizers import unknown_among
 from gradwire.core.errors import GradwireError, RunFailedError, UsageError
-from gradwire.core.model.base import Origin, lay_out
-from gradwire.core.model.layout import Layout
+from gradwire.core.model.base import Origin
 from gradwire.core.optimizers.rates import is_adaptive
-from gradwire.core.tensors.devices import room_in_memory
 from gradwire.core.tensors.raw import Buffer, raw_bytes
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.worker.hooks import LoopHooks
-from gradwire.worker.offers import OwnModel
 from gradwire.worker.script.final_weights import FinalWeights
 from gradwire.worker.script.mirror import Mirror
 from gradwire.worker.script.optimizers import Optimizers
+from gradwire.worker.script.script_model import ScriptModel
 from gradwire.worker.script.watching.sleep import SleepWatch
 from gradwire.worker.sync.replica import Replica
 
@@ -33,8 +30,6 @@ _NEXT_BLOCK = (
 )
 _ENDED = "its weights are in the run folder"
 
-_STILL_TO_COME = 3  # copies: the gradients and Adam's state
-
 _finished_with: set[str] = set()  # servers, which may still be announcing their end when the next block opens
 _blocks: Counter[str] = Counter()  # that this process has finished, by the server's address
 
@@ -42,14 +37,8 @@ _blocks: Counter[str] = Counter()  # that this process has finished, by the serv
 class ScriptHooks(LoopHooks):
     has_data = keeps_unsent_steps = True
 
-    def __init__(
-        self, model: nn.Module, optimizers: Optimizers, server: str, stand_in: tuple[Layout, Origin] | None
-    ) -> None:
-        """A `stand_in` is in the run in the place of a sharded model."""
-        self._layout, self._optimizers, self._server = stand_in[0] if stand_in else Layout(model), optimizers, server
-        self.device = self._layout.tensors(self._layout.trained[:1])[0].device
-        self._own, self._origin = OwnModel(self._layout.model), stand_in[1] if stand_in else None
-        self._own.note_fingerprints(self._origin.fingerprints if self._origin else {})
+    def __init__(self, model: ScriptModel, optimizers: Optimizers, server: str) -> None:
+        self._model, self._optimizers, self._server, self.device = model, optimizers, server, model.device
         self.offer: messages.Offer | None = None
         self.mirror: Mirror | None = None
         self.final_weights: FinalWeights | None = None
@@ -66,30 +55,27 @@ class ScriptHooks(LoopHooks):
                 "the server has come back with another run; unless this one has ended, start it with --resume"
             )
         if not offer.layout:
-            if self._origin is None:
-                self._layout, self._origin = lay_out(self._own.model)
-                self._own.note_fingerprints(self._origin.fingerprints)
-            return self._layout.pull_bytes(with_frozen=True)
+            return self._model.first_layout.pull_bytes(with_frozen=True)
         if self.offer is None or offer.layout != self.offer.layout:
-            layout = self._own.layout_as_offered(offer)
-            self.mirror = Mirror(layout, self._optimizers, _place_for_mirror(layout))
-            self.other_precision = self._own.other_precision
-            self.replica = Replica(self.mirror, defers_buffers=True)
+            layout = self._model.own.layout_as_offered(offer)
+            written = self.replica.layout.take_written() if self.replica else []
+            for entry in (entry for entry in layout.entries if entry.name in written):
+                layout.note_written(entry)
+            self.mirror, shard = self._model.split(layout)
+            self.other_precision = self._model.own.other_precision
+            self.replica = Replica(shard, defers_buffers=True)
         self.offer, self.unscaled = offer, unknown_among(self._optimizers.known)
         self.final_weights = None  # a connection may have broken amid them
         return 0
 
-    def first_model(self) -> tuple[messages.FirstModel, list[Buffer]]:
-        layout, name = self._layout, type(self._layout.model).__name__[: limits.MAX_NAME_LENGTH]
-        tensors = layout.tensors(entry for entry in layout.entries if entry.is_held)
-        first = messages.FirstModel(
-            name,
-            layout.entries,
-            is_adaptive(self._optimizers.given),
-            torch.initial_seed() % 2**63,
-            self._origin or Origin(),
-        )
-        return first, [raw_bytes(tensor) for tensor in tensors]
+    def first_model(self) -> tuple[messages.FirstModel, list[Chunk]]:
+        layout = self._model.first_layout
+        name, seed = type(layout.model).__name__[: limits.MAX_NAME_LENGTH], torch.initial_seed() % 2**63
+        first = messages.FirstModel(name, layout.entries, is_adaptive(self._optimizers.given), seed)
+        return first, layout.upload_of([entry for entry in layout.entries if entry.is_held])
+
+    def origin(self) -> Origin:
+        return self._model.origin()
 
     def last_digits(self) -> list[Buffer]:
         return [raw_bytes(digits) for digits in self.replica.last_digits()] if self.replica else []
@@ -130,15 +116,3 @@ class ScriptHooks(LoopHooks):
         self.final_weights.close(end.tensors)
         _finished_with.add(end.incarnation)
         _blocks[self._server] += 1
-
-
-def _place_for_mirror(layout: Layout) -> torch.device:
-    """The model's device or, if that is short of memory, the host. Raises UsageError if neither has room."""
-    device, needed = layout.tensors(layout.trained[:1])[0].device, memory.worker_bytes(layout.size, is_script=True)
-    if device.type == "cuda":
-        unused = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        if needed + _STILL_TO_COME * 4 * layout.size < (unused - torch.cuda.memory_allocated(device)) / 2:
-            return device
-    alone = 2 * sum(entry.nbytes for entry in layout.trained) * (device.type != "cuda")  # weights and gradients
-    memory.check_fit("this worker", layout.size, needed + alone, room_in_memory())
-    return torch.device("cpu") if device.type == "cuda" else device

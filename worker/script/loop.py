@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from gradwire.algorithms.scaling.optimizers import Scaler, unknown_among
 from gradwire.core import clock
-from gradwire.core.model.base import Origin
-from gradwire.core.model.layout import Layout
 from gradwire.core.optimizers.building import check_holdings
 from gradwire.core.optimizers.rates import Adaptation
 from gradwire.core.plan import Scale
 from gradwire.core.settings.declared import Settings
-from gradwire.protocol.messages import LARGEST, MARKED_STEPS, Finished, Lease, Offer
+from gradwire.core.tensors.spool import Chunk
+from gradwire.protocol.messages import LARGEST, MARKED_STEPS, Finished, Lease, Offer, Validated
 from gradwire.worker.client import Client
+from gradwire.worker.offers import OwnModel
 from gradwire.worker.script.data.randomness import OwnShuffles, reseed_copy
 from gradwire.worker.script.data.reader import Reader, Share
 from gradwire.worker.script.figures import StepFigures, validation_report
@@ -30,6 +30,7 @@ from gradwire.worker.script.joining import ScriptHooks
 from gradwire.worker.script.optimizers import Optimizers
 from gradwire.worker.script.progress import Progress, WarmUp
 from gradwire.worker.script.schedule import Schedule
+from gradwire.worker.script.script_model import ScriptModel
 from gradwire.worker.script.sharing import Sharing
 from gradwire.worker.script.watching.length import EpochWatch
 from gradwire.worker.script.watching.loop_length import loop_length
@@ -61,11 +62,13 @@ class Loop:
         schedulers: Sequence[Any],
         settings: Settings,
         shape: LoopShape,
-        stand_in: tuple[Layout, Origin] | None = None,
+        stand_in: ScriptModel | None = None,
     ) -> None:
         self._model, self._optimizers = model, optimizers
         self._batch_size, self._length, self._is_driven = shape.batch_size, shape.length, shape.is_driven
-        self._hooks = hooks = ScriptHooks(model, optimizers, settings.server, stand_in)
+        self._hooks = hooks = ScriptHooks(
+            stand_in or ScriptModel(OwnModel(model), optimizers), optimizers, settings.server
+        )
         self.client = Client(hooks, settings, hooks.device, shape.index)
         self._sharing = Sharing(self.client, hooks, self._optimizers)
         self.reader, self.schedule = Reader(self.client, self._wait_for), Schedule(schedulers)
@@ -124,7 +127,7 @@ class Loop:
                 self.finish(is_early=is_shared and self._validated_at == self._steps)
             finally:
                 with contextlib.suppress(Exception):  # the loop's own error is the one to see
-                    self.client.leave()
+                    self._leave()
 
     def finish(self, is_early: bool = False, will_validate: bool = False) -> None:
         """Wait for the other loops. The model then holds the run's final weights."""
@@ -135,13 +138,12 @@ class Loop:
             self.report_validation(held_out.pop("loss"), held_out)
 
     def report_validation(self, loss: Any, metrics: Mapping[str, Any]) -> None:
-        self._validated_at, mirror = self._steps, self._hooks.mirror
-        if (report := validation_report(loss, metrics)) and mirror:
-            with self._between_steps():
-                self._sharing.share_edits(self._steps)
-                layout = mirror.layout
-                self.client.report_validation(report, lambda: layout.bytes_of([*layout.trained, *layout.buffers]))
-                self._sharing.hold()
+        self._validated_at = self._steps
+        if (report := validation_report(loss, metrics)) and self._hooks.replica:
+            self._send_validation(report)
+
+    def meet(self) -> None:
+        """Every rank of a group is at this place, so it can do what has waited for the others."""
 
     def shares(self) -> Generator[Share]:
         """This loop's steps of one epoch, of the data that its reader uses."""
@@ -186,6 +188,20 @@ class Loop:
         if session := self.client.session:
             self._progress.joined_at, self._warm_up.is_late = session.welcome.progress, session.welcome.has_trained
             self._told_gaps = session.welcome.gaps
+
+    def _leave(self) -> None:
+        self.client.leave()
+
+    def _send_validation(self, report: Validated) -> None:
+        def weights() -> list[Chunk]:
+            assert self._hooks.replica
+            layout = self._hooks.replica.layout
+            return layout.upload_of([*layout.trained, *layout.buffers])
+
+        with self._between_steps():
+            self._sharing.share_edits(self._steps)
+            self.client.report_validation(report, weights)
+            self._sharing.hold()
 
     def _on_loader(self, loader: Any) -> None:
         if self.client.index and not self.reader.is_used:
@@ -252,7 +268,7 @@ class Loop:
             if not step.has_run and not mirror.changed():
                 return
             is_new_step = self._stepped_in is None if self._is_driven else self._begins_step(step.optimizer)
-            gradients = [each.grad if id(each) in step.moved else None for each in mirror.parameters]
+            gradients = mirror.gradients(step.moved)
             if is_new_step:
                 self._mark = _mark_of(gradients) if self._steps + 1 in MARKED_STEPS and not self._is_in_pass else 0.0
             replica.before_step(gradients, session.orders.plan.drift_decay * is_new_step)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
+from gradwire.algorithms.planning import memory
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.weights import FlatWeights, set_from_piece
+from gradwire.core.tensors.devices import has_ample_room, room_in_memory
 from gradwire.core.tensors.raw import differ
 from gradwire.worker.script.optimizers import Optimizers
 
@@ -37,11 +40,11 @@ class Mirror(FlatWeights):
         """Give the model its updates, except in the `held` tensors. Call it each time before the loop goes on."""
         for index in sorted(self._newer):
             parameter, piece = self.parameters[index], self.pieces[index]
-            if index in held or self._optimizers.hides(parameter):
+            if index in held or self._is_hidden(index):
                 if index not in self._behind:
                     self._behind[index] = parameter.data.clone()
                 continue
-            for follower in self._optimizers.copies_of(parameter):
+            for follower in self._copies_of(index):
                 follower.data.add_((piece.to(parameter) - parameter.data).to(follower))
             set_from_piece(parameter, piece)
             self.layout.note_written(self.layout.trained[index])
@@ -51,18 +54,16 @@ class Mirror(FlatWeights):
     def changed(self) -> list[int]:
         """The tensors in which the model is no longer as it was last seen."""
         self.find_parameters()
-        shown = [index for index, each in enumerate(self.parameters) if not self._optimizers.hides(each)]
-        return [
-            index for index, differs in zip(shown, differ([*map(self.then_and_now, shown)]), strict=True) if differs
-        ]
+        shown = [index for index in range(len(self.pieces)) if not self._is_hidden(index)]
+        return list(itertools.compress(shown, differ(map(self._compared, shown))))
 
     def then_and_now(self, index: int) -> tuple[Tensor, Tensor]:
         """As last seen and as it is, in fp32 or in the model's narrower type."""
-        then, now = self._behind.get(index, self.pieces[index]), self.parameters[index].data
-        if then.dtype == now.dtype == torch.float32 and then.device == now.device:
-            return then, now
-        now = now.to(self.device, torch.float32 if now.dtype == torch.float64 else None)
-        return then.to(now), now
+        return self._compared(index)
+
+    def gradients(self, moved: Collection[int]) -> list[Tensor | None]:
+        """Given the ids of the weights that a step has moved."""
+        return [each.grad if id(each) in moved else None for each in self.parameters]
 
     def take(self, indices: Iterable[int]) -> None:
         """What the model's tensors have changed by counts as training."""
@@ -78,15 +79,39 @@ class Mirror(FlatWeights):
         """The tensors that a backward pass may still need. None needs those that an optimizer has just `moved`."""
         return {index for index, each in enumerate(self.parameters) if index not in moved and _is_in_graph(each)}
 
+    def _is_hidden(self, index: int) -> bool:
+        return self._optimizers.hides(self.parameters[index])
+
+    def _copies_of(self, index: int) -> list[Tensor]:
+        return self._optimizers.copies_of(self.parameters[index])
+
+    def _compared(self, index: int) -> tuple[Tensor, Tensor]:
+        then, now = self._behind.get(index, self.pieces[index]), self.parameters[index].data
+        if then.dtype == now.dtype == torch.float32 and then.device == now.device:
+            return then, now
+        now = now.to(self.device, torch.float32 if now.dtype == torch.float64 else None)
+        return then.to(now), now
+
     def _take(self, index: int) -> None:
         parameter = self.parameters[index]
-        if self._optimizers.hides(parameter):
+        if self._is_hidden(index):
             return
         if (behind := self._behind.get(index)) is None:
             super()._take(index)
         else:
             self.pieces[index].add_((parameter.data.float() - behind.float()).to(self.device))
             behind.copy_(parameter.data)
+
+
+def place_for_mirror(layout: Layout) -> torch.device:
+    """The model's device or, if that is short of memory, the host. Raises UsageError if neither has room."""
+    device = layout.tensors(layout.trained[:1])[0].device
+    if has_ample_room(device, layout.size):
+        return device
+    alone = 2 * sum(entry.nbytes for entry in layout.trained) * (device.type != "cuda")  # weights and gradients
+    needed = memory.worker_bytes(layout.size, is_script=True) + alone
+    memory.check_fit("this worker", layout.size, needed, room_in_memory())
+    return torch.device("cpu") if device.type == "cuda" else device
 
 
 class _Token:

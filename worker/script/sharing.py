@@ -52,7 +52,7 @@ class Sharing:
             self._postpone_edits()
             held = mirror.in_open_graphs(indices) | self._postponed.keys()
             mirror.land(held)
-            replica.merge_buffers(mirror.layout.buffers_beside(held))
+            replica.merge_buffers(replica.layout.buffers_beside(held))
 
     def hold(self) -> None:
         """The loop goes on without the updates that have come."""
@@ -91,9 +91,9 @@ class Sharing:
         mirror, replica = self._hooks.mirror, self._hooks.replica
         if self._client.has_ended or not (mirror and replica):
             return None
-        replica.await_snapshots()
+        replica.shard.await_snapshots()
         has_all = not self._postponed and not replica.edited
-        return self._edits.find(mirror, (replica.version or 0) if has_all else 0, steps, is_final)
+        return self._edits.find(mirror, replica.layout, (replica.version or 0) if has_all else 0, steps, is_final)
 
     def _take_final_weights(self) -> None:
         if (mirror := self._hooks.mirror) and (final := self._hooks.final_weights) and final.is_whole:

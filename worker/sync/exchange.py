@@ -13,17 +13,18 @@ from gradwire.compression.registry import parse_codec
 from gradwire.core import clock
 from gradwire.core.errors import PeerError, UsageError
 from gradwire.core.model.fragments import Fragment
-from gradwire.core.tensors.raw import Buffer
+from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import messages
 from gradwire.protocol.batches import encode_batch
 from gradwire.worker.meter import Meter
-from gradwire.worker.sync.replica import Decoded, Replica, Unsent
+from gradwire.worker.sync.replica import Replica, Unsent
+from gradwire.worker.sync.shard import Decoded
 
 _FINAL_CODECS = ("none", "fp16", "int8")
 _MOST_DECODED = 8  # updates that wait for the loop
 _FINAL_SHARE = 0.05  # of all that was pushed before
 
-Send = Callable[[messages.Message, Sequence[Buffer]], None]
+Send = Callable[[messages.Message, Sequence[Chunk]], None]
 
 
 class Exchange:
@@ -196,7 +197,7 @@ class Exchange:
             self._extra = extra
             self._send(messages.Extra(), (extra,))
 
-        def send(push: messages.Push, body: tuple[bytes, bytes, bytes], seconds: float) -> None:
+        def send(push: messages.Push, body: tuple[Chunk, bytes, bytes], seconds: float) -> None:
             self._send(push, body)
             totals["encode_seconds"] += seconds
             totals["raw_bytes"] += 4 * fragment.size + len(body[1])

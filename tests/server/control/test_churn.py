@@ -162,7 +162,7 @@ def test_a_view_with_another_checksum_is_pulled_again(monkeypatch):
 
     def adding_once_too_often(view, delta, fragment, checksum):
         if next(added) == 2:
-            view.flat.add_(1)
+            view.write(fragment.span, view.read(fragment.span) + 1)
         add(view, delta, fragment, checksum)
 
     monkeypatch.setattr(View, "add", adding_once_too_often)

@@ -43,6 +43,7 @@ from gradwire.worker.job.loop import Worker
 from gradwire.worker.offers import OwnModel
 from gradwire.worker.session import OwnSteps, Session
 from gradwire.worker.sync.replica import Replica
+from gradwire.worker.sync.shard import Shard
 
 SCHEDULES_PER_CASE = 200
 MISHAPS = ("join", "death", "cut", "freeze", "jam", "crash")
@@ -242,7 +243,7 @@ class SimulatedWorker:
         self.pace, self.delay = world.random.choice([0.03, 0.05, 0.4]), world.random.choice([0.001, 0.02, 0.3])
         self.alive, self.busy_until, self.peer = True, 0.0, None
         model = world.model()
-        self.replica = Replica(Weights(Layout(model), CPU))
+        self.replica = Replica(Shard(Weights(Layout(model), CPU)))
         world.workers.append(self)
         self.connect()
 
@@ -252,7 +253,7 @@ class SimulatedWorker:
         self.peer, self.session, self.inbox, self.last_arrival = next(world.ids), None, [], {}
         if self.alive:
             world.peers[self.peer] = self
-            model = (held.layout.fingerprint, held.frozen_digest, held.version, held.view.checksum())
+            model = (held.layout.fingerprint, held.frozen_digest, held.version, held.shard.checksum())
             self.carry(
                 "up",
                 messages.Join(self.id, "worker", *model, True, world.random.choice(["", held.buffers_digest()])),

@@ -15,6 +15,7 @@ from gradwire.protocol.messages import Offer
 from gradwire.worker.script.data.randomness import OwnShuffles, reseed_copy
 from gradwire.worker.script.data.reader import Share
 from gradwire.worker.script.figures import validation_report
+from gradwire.worker.script.group.calls import Call
 from gradwire.worker.script.group.ranks import Ranks
 from gradwire.worker.script.group.reading import Load, RankReader
 from gradwire.worker.script.group.standing import Assume, BeginStep, EndPass, Standing
@@ -35,17 +36,22 @@ class Follower:
         self._model, self._optimizers, self._ranks, self._weights = model, optimizers, ranks, weights
         self.schedule, self.reader = Schedule(schedulers), RankReader(ranks)
         self.reader.has_share = lambda: self._pause().has_share
-        self.index, self.has_ended = 0, False
+        self.index, self.has_ended, self._is_listening = 0, False, False
         self._steps, self._scaler, self._shuffles = 0, Scaler(), OwnShuffles()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         steps = StepWatch(self._model, self._before_step, self._after_step).watching(self._optimizers.given)
-        self._pause()
-        epochs = EpochWatch(self._on_loader).watching()
-        with steps, epochs, self.schedule.following(), self._shuffles, contextlib.suppress(RunEnded):
-            yield
-        self.finish()
+        try:
+            self._pause()
+            epochs = EpochWatch(self._on_loader).watching()
+            with steps, epochs, self.schedule.following(), self._shuffles, contextlib.suppress(RunEnded):
+                yield
+            self.finish()
+        finally:
+            if (calls := self._weights.calls) and not self.has_ended and calls.all_leave(not self._is_listening):
+                with contextlib.suppress(Exception):  # the loop's own error is the one to see
+                    self._listen()
 
     def finish(self, is_early: bool = False, will_validate: bool = False) -> None:
         self._pause(is_last=True)
@@ -55,6 +61,9 @@ class Follower:
 
     def report_validation(self, loss: Any, metrics: Mapping[str, Any]) -> None:
         validation_report(loss, metrics)
+
+    def meet(self) -> None:
+        self._pause() if self._weights.calls else None
 
     def shares(self) -> Generator[Share]:
         try:
@@ -88,9 +97,7 @@ class Follower:
     def _pause(self, step: Step | None = None, is_last: bool = False) -> Standing:
         with self._optimizers.evaluating(step.optimizer if step else None):
             self._weights.collect(is_last)
-            while isinstance(heard := self._ranks.from_leader(None, Load | Standing), Load):
-                self.reader.load(heard)
-            standing: Standing = heard
+            standing = self._listen()
             if standing.error:
                 raise GradwireError(f"rank 0 has left the run: {standing.error}")
             self._weights.spread(standing.written)
@@ -100,6 +107,16 @@ class Follower:
         if standing.leaves:
             raise RunEnded
         return standing
+
+    def _listen(self) -> Standing:
+        self._is_listening = True
+        while not isinstance(heard := self._ranks.from_leader(None, Load | Call | Standing), Standing):
+            if isinstance(heard, Load):
+                self.reader.load(heard)
+            elif self._weights.calls:
+                self._weights.calls.follow(heard)
+        self._is_listening = False
+        return heard
 
     def _take_over(self, standing: Standing) -> None:
         if standing.offer:

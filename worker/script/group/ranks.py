@@ -44,6 +44,13 @@ def without_wrapper(model: nn.Module) -> nn.Module:
     return inner.module if isinstance(inner, DistributedDataParallel) else model
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 keeps gathered copies, and would go on computing with those."""
+    for module in model.modules():
+        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+            module.reshard()  # type: ignore[operator]
+
+
 class Ranks:
     """Every rank makes the same calls, in the same order. Messages go by gloo, which can wait idly."""
 
@@ -65,9 +72,17 @@ class Ranks:
         return [self.from_leader(message, type(message), sender) for sender in range(self.count)]
 
     def sum(self, numbers: list[int]) -> list[int]:
-        sums = torch.tensor(numbers, dtype=torch.int64)
-        distributed.all_reduce(sums, group=self._group)
-        return sums.tolist()
+        return self.add_up(torch.tensor(numbers, dtype=torch.int64, device="cpu")).tolist()
+
+    def add_up(self, values: Tensor) -> Tensor:
+        distributed.all_reduce(values, group=self._group)
+        return values
+
+    def merge_on_leader(self, values: Tensor) -> Tensor:
+        """Each value is zero on all ranks but one. Its bytes are added, which keeps every bit."""
+        if values.numel():
+            distributed.reduce(octets(values), LEADER, group=self._group)
+        return values
 
     def copy_from_leader(self, tensor: Tensor) -> None:
         """A GPU's goes by the script's own group, which all ranks have reached by now."""
