@@ -45,6 +45,14 @@ def peak_of(process: subprocess.Popen[bytes], earlier: int) -> int:
     return earlier
 
 
+def unmapped_of(process: subprocess.Popen[bytes], earlier: int) -> int:
+    """The same without pages of files, which the system drops when it needs them. It is only as good as the polling."""
+    with contextlib.suppress(OSError, IndexError):
+        now = Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0]
+        return max(earlier, 1024 * int(now))
+    return earlier
+
+
 def measure(case: Case, is_job: bool, workers: int, steps: int, flags: list[str], trace: bool) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         run, mapped = Path(scratch, "run"), Path(scratch, "base")
@@ -72,12 +80,13 @@ def measure(case: Case, is_job: bool, workers: int, steps: int, flags: list[str]
         options = ["--out", run, "--checkpoint-every", "8s", "--min-workers", early, "--timeout", "5m", *flags]
         processes = [start("-m", "gradwire", "serve", *job, "--bind", address, *options)]
         processes += [start(*work) for _ in range(early)]
-        peaks, told = [0] * (workers + 1), (0, 0)
+        peaks, told, unmapped = [0] * (workers + 1), (0, 0), 0
         while processes[0].poll() is None:
             events = run / "metrics.jsonl"
             if len(processes) == workers and events.exists() and '"event":"round"' in events.read_text():
                 processes.append(start(*work))
             peaks = [*map(peak_of, processes, peaks), *peaks[len(processes) :]]
+            unmapped = unmapped_of(processes[0], unmapped)
             if trace and (now := (peaks[0] // 10**8, max(peaks[1:]) // (2 * 10**8))) != told:
                 print(
                     f"peaks: {peaks[0] / 1e6:.0f} MB in the server, {max(peaks[1:]) / 1e6:.0f} MB in a worker",
@@ -88,12 +97,13 @@ def measure(case: Case, is_job: bool, workers: int, steps: int, flags: list[str]
         summary = json.loads((run / "summary.json").read_text())
         assert summary["status"] == "completed", summary["error"]
         sent = sum(summary[name] for name in TRAFFIC)
-        return {"server": peaks[0], "worker": max(peaks[1:]), "sent": sent, "joined": len(summary["workers"])}
+        memory = {"server": peaks[0], "unmapped": unmapped, "worker": max(peaks[1:])}
+        return memory | {"sent": sent, "joined": len(summary["workers"])}
 
 
-def alone(case: Case) -> int:
+def alone(case: Case, steps: int) -> int:
     """The peak of the script with no server."""
-    words = [sys.executable, SCRIPT, str(case.weights), str(case.frozen), "3"]
+    words = [sys.executable, SCRIPT, str(case.weights), str(case.frozen), str(steps)]
     with subprocess.Popen(words, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
         peak = 0
         while process.poll() is None:
@@ -110,15 +120,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--trace", action="store_true", help="show the processes' output, and each new peak")
     args, flags = parser.parse_known_args()
-    print("case | kind | workers | server, MB | in copies | worker, beyond training alone | in copies | sent, MB")
+    print("case | kind | workers | server | without mapped files | worker, beyond training alone | sent, MB")
     for kind in args.kinds:
         empty = measure(Case(SMALL), kind == "job", 2, args.steps, flags, False)
         for name in args.cases:
             case = CASES[name]
             found = measure(case, kind == "job", args.workers, args.steps, flags, args.trace)
-            plain = 0 if case.is_mapped else alone(case) - alone(Case(SMALL))
-            grown = [found["server"] - empty["server"], found["worker"] - empty["worker"] - plain]
-            cells = [f"{each / 1e6:.0f} | {each / 4 / (case.weights + case.frozen):.2f}" for each in grown]
+            own_steps = args.steps // args.workers
+            plain = 0 if case.is_mapped else alone(case, own_steps) - alone(Case(SMALL), own_steps)
+            grown = [found[key] - empty[key] - plain * (key == "worker") for key in ("server", "unmapped", "worker")]
+            cells = [f"{each / 1e6:.0f} MB, {each / 4 / (case.weights + case.frozen):.2f} copies" for each in grown]
             print(name, kind, found["joined"], *cells, f"{found['sent'] / 1e6:.1f}", sep=" | ", flush=True)
 
 

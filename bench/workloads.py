@@ -17,11 +17,11 @@ from gradwire.core.job.source import built_in_path, open_job
 from gradwire.core.model.layout import Layout
 from gradwire.core.optimizers.stepper import fuse
 from gradwire.core.tensors.devices import pick_device
+from gradwire.core.tensors.heap import keep_freed_memory
 from gradwire.server.data.feeder import DataShape, Feeder
 from gradwire.server.job.model_copy import ModelCopy
 from gradwire.server.job.validation import Validator
 from gradwire.server.model.global_model import ModelValues
-from gradwire.worker.job.engine import keep_freed_memory
 
 GPT_JOB = str(built_in_path("bench/gpt"))
 _CODE = {"task": "code", "batch_size": "16", "context": "256", "vocabulary": "256"}

@@ -13,7 +13,7 @@ from enum import IntEnum
 
 from gradwire.core.errors import PeerError
 from gradwire.core.tensors.raw import Buffer
-from gradwire.core.tensors.spool import Chunk, bytes_in
+from gradwire.core.tensors.spool import Chunk, bytes_in, pieces_in
 from gradwire.protocol.arrivals import Arrivals
 from gradwire.protocol.limits import PIECE_BYTES, PROTOCOL_VERSION, WINDOW_BYTES
 from gradwire.protocol.messages import Lane
@@ -216,8 +216,7 @@ def _frames(lane: Lane, chunks: Sequence[Chunk], now: float | None) -> Iterator[
     yield frame(start, stamp, _COUNT.pack(size), lane=lane)
     gathered: list[memoryview] = []
     room = PIECE_BYTES
-    for chunk in chunks:
-        rest = memoryview(bytes_in(chunk))
+    for rest in (memoryview(piece) for chunk in chunks for piece in pieces_in(chunk, PIECE_BYTES)):
         while len(rest) >= room:
             yield frame(Frame.PIECE, *gathered, rest[:room], lane=lane)
             gathered, rest, room = [], rest[room:], PIECE_BYTES

@@ -41,7 +41,7 @@ class Spool:
 
     def __init__(self, folder: Callable[[], Path] | None) -> None:
         """With no folder, or no room in it, it keeps copies in memory."""
-        self._folder, self._lock, self._end = folder, threading.Lock(), 0
+        self._folder, self._lock, self.size = folder, threading.Lock(), 0
         self._file: IO[bytes] | None = None
 
     def put(self, data: Buffer) -> Chunk:
@@ -49,9 +49,9 @@ class Spool:
             if self._folder and self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self._folder(), buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            if self._file and self._file.seek(self._end) == self._end and self._file.write(data) == len(data):
-                self._end += len(data)
-                return Spooled(self, self._end - len(data), len(data))
+            if self._file and self._file.seek(self.size) == self.size and self._file.write(data) == len(data):
+                self.size += len(data)
+                return Spooled(self, self.size - len(data), len(data))
         return bytes(data)
 
     def read(self, start: int, size: int) -> bytes:
@@ -81,3 +81,10 @@ def parts_of(tensors: Iterable[Buffer]) -> Iterator[memoryview]:
 
 def bytes_in(chunk: Chunk) -> Buffer:
     return chunk.spool.read(chunk.start, chunk.size) if isinstance(chunk, Spooled) else chunk
+
+
+def pieces_in(chunk: Chunk, size: int) -> Iterator[Buffer]:
+    """One on disk is read by so many bytes, since it may be on its way to many peers at once."""
+    if not isinstance(chunk, Spooled):
+        return iter([chunk])
+    return (chunk.spool.read(chunk.start + at, min(size, chunk.size - at)) for at in range(0, chunk.size, size))

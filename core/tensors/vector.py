@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gradwire.core.errors import GradwireError
+from gradwire.core.tensors.checksum import BLOCK
 from gradwire.core.tensors.raw import raw_bytes
 
 
@@ -25,7 +26,7 @@ class Vector:
         self._values = torch.empty(size, dtype=torch.float32, device=device)
 
     def read(self, span: slice) -> Tensor:
-        """The result must not be changed, and may follow later writes."""
+        """The result must not be changed, and lasts until the next call."""
         return self._values[span]
 
     def write(self, span: slice, values: Tensor) -> None:
@@ -41,10 +42,13 @@ class VectorOnDisk(Vector):
 
     def __init__(self, file: IO[bytes], folder: Path, device: torch.device) -> None:
         self._file, self._folder, self._device, self._lock = file, folder, device, threading.Lock()
+        self._room = torch.empty(0, dtype=torch.float32, device="cpu")  # fresh ones would leave holes in the heap
         weakref.finalize(self, file.close)
 
     def read(self, span: slice) -> Tensor:
-        values = torch.empty(span.stop - span.start, dtype=torch.float32, device="cpu")
+        if len(self._room) < (size := span.stop - span.start):
+            self._room = self._room.new_empty(size + BLOCK)  # fragments differ by a block at most
+        values = self._room[:size]
         with self._at(span):
             if len(values) and self._file.readinto(raw_bytes(values)) != values.nbytes:  # type: ignore[attr-defined]
                 raise OSError("the file is shorter than what was written")

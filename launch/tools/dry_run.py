@@ -178,7 +178,7 @@ class _DryRun:
             assert isinstance(closed, RoundClosed) and closed.publication
             sent = closed.publication
             update = Update(0, 1, sent.checksum, len(sent.payload), sent.buffers, 1, fragment.index)
-            replica.commit(update, memoryview(sent.payload + sent.buffer_bytes))
+            replica.commit(update, memoryview(b"".join([bytes_in(sent.payload), sent.buffer_bytes])))
             expected = round(parse_codec(plan.down).bytes_per_weight(fragment.shapes) * fragment.size)
             up, down = up + len(body), down + expected + len(sent.buffer_bytes)
         if not replica.shard.view.agrees(wait=True):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -17,7 +20,9 @@ from gradwire.core.job.datasets import Data, Fingerprint
 from gradwire.core.job.schedule import rate_factor
 from gradwire.core.job.source import JobSource, module_digests
 from gradwire.core.job.user_code import user_code
-from gradwire.core.model.layout import Layout, move_model, plain_name
+from gradwire.core.model.base import Origin, lay_out
+from gradwire.core.model.fingerprints import Fingerprints, fingerprints_of
+from gradwire.core.model.layout import Entry, Layout, move_model, plain_name
 from gradwire.core.model.stand_in import placeholder
 from gradwire.core.model.weights import Weights
 from gradwire.core.optimizers.stepper import Stepper
@@ -25,6 +30,7 @@ from gradwire.core.settings.declared import Settings
 from gradwire.protocol.batches import check_batch_size
 from gradwire.protocol.messages import JobOffer
 from gradwire.server.data.feeder import DataShape
+from gradwire.server.job.mapped import MappedWeights
 from gradwire.server.job.model_copy import ModelCopy
 from gradwire.server.job.validation import Validator
 
@@ -37,7 +43,9 @@ class ServedJob:
     def __init__(self, source: JobSource, settings: Settings, epochs: float | None, device: torch.device) -> None:
         self.source, self._settings, self._epochs, self.device = source, settings, epochs, device
         self.definition = job = source.build(settings.args or {})
-        with source.reads.recording():
+        self._may_drop_base = bool(source.path) and not (job.val or job.export)
+        self._mapped = MappedWeights()
+        with source.reads.recording(), self._mapped.catching() if self._may_drop_base else contextlib.nullcontext():
             self.model = build_model(job, settings.seed)
         self.train = Data(job, "train", settings.seed)
         self._val = Data(job, "val", settings.seed) if job.val else None
@@ -55,6 +63,14 @@ class ServedJob:
         job, repeats = self.definition, self._epochs is None or self._epochs > 1
         return job.static and repeats and not job.collate and not self.train.is_stream
 
+    def lay_out(self, earlier: Sequence[Entry]) -> tuple[Layout, Origin]:
+        layout, origin = lay_out(self.model, earlier)
+        fingerprints: Fingerprints = {}
+        for entry in layout.base:
+            fingerprints |= fingerprints_of(layout, [entry])
+            self._mapped.release()
+        return layout, msgspec.structs.replace(origin, fingerprints=fingerprints)
+
     def make_stepper(self, weights: Weights) -> Stepper:
         """By then the job has read all that a worker needs, so the files to send are known too."""
         source, settings = self.source, self._settings
@@ -70,7 +86,7 @@ class ServedJob:
 
         The model itself is left alone, since the job's code may hold it too.
         """
-        is_needed = self._val or self.definition.export or not stepper.is_plain or not self.source.path
+        is_needed = not (self._may_drop_base and stepper.is_plain)
         names = set(map(plain_name, self.model.state_dict()))
         if is_needed or not layout.base or any(entry.name not in names for entry in layout.base):
             return None

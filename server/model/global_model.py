@@ -29,6 +29,7 @@ from gradwire.core.optimizers.rates import Adaptation
 from gradwire.core.optimizers.stepper import Stepper
 from gradwire.core.plan import Plan
 from gradwire.core.tensors.checksum import Checksum, checksum_value
+from gradwire.core.tensors.heap import give_back_freed_memory
 from gradwire.core.tensors.raw import digest, digests, raw_bytes
 from gradwire.core.tensors.spool import Spool, is_large
 from gradwire.server.model.decoding import Contribution
@@ -38,6 +39,8 @@ from gradwire.server.model.true_weights import TrueWeights
 
 DIVERGED = "training diverged: the weights are no longer finite; lower the learning rate"
 _ECHO_SLACK = 1.25  # a push may be this much larger than the update that it would save encoding
+_ROUNDS_TO_TIDY = 8  # of a large model's fragments; each time costs the next round some page faults
+_LOG_FILE_SHARE = 1 / 8  # of a large model's bytes
 
 
 @dataclass
@@ -97,11 +100,12 @@ class GlobalModel:
         self.side_effects = SideEffects(layout, self.extra_state) if stepper and not stepper.is_plain else None
         self.frozen_digest = layout.frozen_digest()
         self.true = weights.flat
+        give_back_freed_memory() if self.is_large else None  # of the parameters as they were built
         self.view = self.true.clone()
         self.buffers = [buffer.detach().to("cpu", copy=True) for buffer in layout.tensors(layout.buffers)]
         self._published_buffers = list(self.buffers)  # buffers are replaced, never changed in place
         self._frozen = [tensor.detach() for tensor in layout.tensors(layout.frozen)]
-        self._outer = OuterStep()
+        self._outer, self._logged = OuterStep(), self.new_spool()
         self._zeros = Zeros(self.true.device)
         self._difference = self.true.new_empty(0)
         self._checksum = Checksum(layout.size, self.view.device)
@@ -139,6 +143,8 @@ class GlobalModel:
             is_gradient = fragment is self.fragments.whole
             self._step_on_gradient(gathered, adaptation) if is_gradient else self._step_on_change(gathered, request)
         gathered.merge.release()
+        if self.is_large and not (fragment.index or 0) % _ROUNDS_TO_TIDY:
+            give_back_freed_memory()
         if echo and echo.payload:
             return self._move_view(fragment, bytes(echo.payload), echo.delta, is_echo=True)
         self._lagging.add(fragment.index)
@@ -290,7 +296,10 @@ class GlobalModel:
         changed = [index for index, buffer in enumerate(self.buffers) if buffer is not self._published_buffers[index]]
         self._published_buffers = list(self.buffers)
         buffer_bytes = b"".join(raw_bytes(self.buffers[index]) for index in changed)
-        return Publication(fragment.index, payload, changed, buffer_bytes, self.view_checksum, is_echo)
+        if self._logged.size > _LOG_FILE_SHARE * self.true.nbytes:  # the old file goes once the log has moved on
+            self._logged = self.new_spool()
+        kept = self._logged.put(payload)
+        return Publication(fragment.index, kept, changed, buffer_bytes, self.view_checksum, is_echo)
 
     def _step_on_gradient(self, gathered: Gathered, adaptation: Adaptation) -> None:
         assert self.stepper

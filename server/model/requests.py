@@ -26,7 +26,7 @@ class StepLoss(NamedTuple):
 @dataclass(frozen=True)
 class Publication:
     fragment: int | None
-    payload: bytes
+    payload: Chunk
     buffers: list[int]
     buffer_bytes: bytes
     checksum: int

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
-from gradwire.core.tensors.spool import is_large
 from gradwire.protocol.messages import Bookmark
 from gradwire.server.model.requests import Publication
 
@@ -40,7 +39,6 @@ class UpdateLog:
         self._latest_sizes: deque[int] = deque(maxlen=fragments)
         self._needed_budget = _MAX_NEEDED_PULLS * pull_bytes + _MIN_BYTES
         self._budget = min(_MAX_BYTES, self._needed_budget)  # for updates that no worker is waiting for
-        self._budget = min(self._budget, pull_bytes // 16) if is_large(pull_bytes // 4) else self._budget
         self._by_base: dict[int, LoggedUpdate] = {}
         self._edits: deque[tuple[int, int]] = deque(maxlen=_MAX_NEEDED_PULLS)  # the latest, as (base, bytes)
         self._bytes = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from gradwire.algorithms.scaling.noise import NoiseMeter
 from gradwire.algorithms.scaling.optimizers import Scaler
@@ -13,6 +14,7 @@ from gradwire.core import clock
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.job.user_code import user_code
 from gradwire.core.plan import Plan
+from gradwire.core.tensors.spool import bytes_in
 from gradwire.core.tensors.transfer import on_gpu
 from gradwire.protocol.limits import inbox_bytes
 from gradwire.server.guard.directions import sketch_of
@@ -116,7 +118,7 @@ class ModelThread:
 
     def __init__(self, model: GlobalModel, guard: Guard, post: Callable[[object], None]) -> None:
         self._arithmetic, self._post = Arithmetic(model, guard), post
-        self._device = model.true.device
+        self._device, self._new_spool, self._spool = model.true.device, model.new_spool, model.new_spool()
         self._thread = clock.executor(1, "model")
         self._room = threading.Condition()
         self._waiting_bytes = 0
@@ -132,18 +134,22 @@ class ModelThread:
                 lambda: not size or self._deferred is not None or self._waiting_bytes < self._most_waiting
             )
             self._waiting_bytes += size
-        self._submit(lambda: self._arithmetic.answer(request), size)
+        if isinstance(request, requests.AddPush) and self._deferred is not None:  # nothing holds these back
+            bare, body = replace(request, body=memoryview(b"")), self._spool.put(request.body)
+            self._submit(lambda: self._arithmetic.answer(replace(bare, body=memoryview(bytes_in(body)))), size)
+        else:
+            self._submit(lambda: self._arithmetic.answer(request), size)
 
     def call(self, task: Callable[[], object]) -> None:
         """Its result is posted in order with the answers, so it has seen just the rounds answered before it."""
         self._submit(task, 0)
 
     def hold(self) -> None:
-        """Whatever is asked from now on waits for `resume`."""
+        """Whatever is asked from now on waits for `resume`, and a push does so on disk."""
         self._deferred = []
 
     def resume(self, first: Callable[[], object] | None = None) -> None:
-        deferred, self._deferred = self._deferred or [], None
+        deferred, self._deferred, self._spool = self._deferred or [], None, self._new_spool()
         for task, size in [(first, 0), *deferred] if first else deferred:
             self._submit(task, size)
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ from gradwire.core.files import folder_bytes, remove
 from gradwire.core.job.bundle import Bundle
 from gradwire.core.job.datasets import Fingerprint
 from gradwire.core.job.source import JobSource
-from gradwire.core.model.base import Origin, lay_out
+from gradwire.core.model.base import Origin
 from gradwire.core.model.fingerprints import Fingerprints, fingerprints_of
 from gradwire.core.model.layout import Entry, Layout
 from gradwire.core.model.modes import enter_training_mode
@@ -74,10 +73,7 @@ class RunSetup:
             with on_gpu(self._device):
                 self.job = ServedJob(source, settings, self.epochs, self._device)
                 enter_training_mode(self.job.model)
-                layout, origin = lay_out(self.job.model, earlier.layout if earlier else ())
-                origin = msgspec.structs.replace(origin, fingerprints=fingerprints_of(layout, layout.base))
-                self._take_model(layout, origin)
-                del layout  # it holds the base
+                self._take_model(*self.job.lay_out(earlier.layout if earlier else ()))
             if not self.job.has_whole_model:
                 gc.collect()  # modules refer to each other
             self.bundle = self.job.bundle

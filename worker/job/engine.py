@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import logging
 import math
-import platform
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,13 +24,13 @@ from gradwire.core.model.modes import enter_training_mode
 from gradwire.core.model.weights import Weights
 from gradwire.core.settings.declared import Settings
 from gradwire.core.tensors import transfer
+from gradwire.core.tensors.heap import keep_freed_memory
 from gradwire.core.tensors.norms import total_norm, unread_norm
 from gradwire.core.tensors.tree import map_tensors
 
 log = logging.getLogger(__name__)
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_MALLOC_OPTIONS = {-1: 2**30, -3: 2**25}  # M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its highest
 _NO_LIMIT = 2**62
 _FIRST_LOSS_SCALE = 2.0**14
 _STEPS_TO_DOUBLE_SCALE = 1000
@@ -200,13 +198,6 @@ class TorchEngine:
     def _warn_of_batch_norm(self) -> None:
         if self.has_batch_norm:
             log.warning("BatchNorm now sees %d samples at once, which changes the result", self._micro_batch)
-
-
-def keep_freed_memory() -> None:
-    """glibc gives activations and gradients back to the system after each step, and page faults then take longer."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, size in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _scaled(gradient: Tensor | None, factor: float) -> Tensor | None:

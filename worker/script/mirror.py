@@ -13,8 +13,11 @@ from gradwire.algorithms.planning import memory
 from gradwire.core.model.layout import Layout
 from gradwire.core.model.weights import FlatWeights, set_from_piece
 from gradwire.core.tensors.devices import has_ample_room, room_in_memory
+from gradwire.core.tensors.heap import give_back_freed_memory
 from gradwire.core.tensors.raw import differ
+from gradwire.core.tensors.spool import is_large
 from gradwire.worker.script.optimizers import Optimizers
+from gradwire.worker.script.shelf import Shelf
 
 
 class Mirror(FlatWeights):
@@ -22,7 +25,7 @@ class Mirror(FlatWeights):
         super().__init__(layout, device)
         self._optimizers = optimizers
         self._newer: set[int] = set()  # pieces with updates that the model lacks
-        self._behind: dict[int, Tensor] = {}  # what the model held instead, when the loop last went on
+        self._behind = Shelf(layout, self.device)  # what the model held instead, when the loop last went on
 
     @property
     def has_updates(self) -> bool:
@@ -35,6 +38,8 @@ class Mirror(FlatWeights):
     def copy_from_model(self) -> None:
         self.find_parameters()
         self.take(range(len(self.pieces)))
+        if is_large(self.layout.size):
+            give_back_freed_memory()
 
     def land(self, held: Collection[int] = ()) -> None:
         """Give the model its updates, except in the `held` tensors. Call it each time before the loop goes on."""
@@ -42,14 +47,14 @@ class Mirror(FlatWeights):
             parameter, piece = self.parameters[index], self.pieces[index]
             if index in held or self._is_hidden(index):
                 if index not in self._behind:
-                    self._behind[index] = parameter.data.clone()
+                    self._behind.put(index, parameter.data)
                 continue
             for follower in self._copies_of(index):
                 follower.data.add_((piece.to(parameter) - parameter.data).to(follower))
             set_from_piece(parameter, piece)
             self.layout.note_written(self.layout.trained[index])
             self._newer.remove(index)
-            self._behind.pop(index, None)
+            self._behind.drop(index)
 
     def changed(self) -> list[int]:
         """The tensors in which the model is no longer as it was last seen."""
@@ -73,7 +78,8 @@ class Mirror(FlatWeights):
     def overrule(self, indices: Collection[int]) -> None:
         """What the model's tensors have changed by does not count, and the next landing undoes it."""
         self._newer.update(indices)
-        self._behind |= {index: self.parameters[index].data.clone() for index in indices}
+        for index in indices:
+            self._behind.put(index, self.parameters[index].data)
 
     def in_open_graphs(self, moved: Collection[int]) -> set[int]:
         """The tensors that a backward pass may still need. None needs those that an optimizer has just `moved`."""
@@ -86,7 +92,8 @@ class Mirror(FlatWeights):
         return self._optimizers.copies_of(self.parameters[index])
 
     def _compared(self, index: int) -> tuple[Tensor, Tensor]:
-        then, now = self._behind.get(index, self.pieces[index]), self.parameters[index].data
+        then = self._behind.get(index) if index in self._behind else self.pieces[index]
+        now = self.parameters[index].data
         if then.dtype == now.dtype == torch.float32 and then.device == now.device:
             return then, now
         now = now.to(self.device, torch.float32 if now.dtype == torch.float64 else None)
@@ -96,11 +103,12 @@ class Mirror(FlatWeights):
         parameter = self.parameters[index]
         if self._is_hidden(index):
             return
-        if (behind := self._behind.get(index)) is None:
+        if index not in self._behind:
             super()._take(index)
         else:
-            self.pieces[index].add_((parameter.data.float() - behind.float()).to(self.device))
-            behind.copy_(parameter.data)
+            behind = self._behind.get(index).float()
+            self.pieces[index].sub_(behind.sub_(parameter.data.to(behind)))
+            self._behind.put(index, parameter.data)
 
 
 def place_for_mirror(layout: Layout) -> torch.device:

@@ -65,8 +65,8 @@ class Shard:
         self._checksum = Checksum(self.layout.size, device)
         self._parts = [self._own_fragment(part) for part in self.fragments.parts]
         self.view = View(self._new_vector(), self._parts, self._sum_up, TaskQueue("passes", has_threads))
-        for part in self._parts:
-            self.view.write(part.span, torch.cat(weights.parts(part.span)))
+        for index, piece in enumerate(weights.pieces):
+            self.view.write(weights.layout.span_of(index), piece.view(-1))
         self._stream = transfer.SideStream(device)
         self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
         self._snapshots: list[Future[Tensor]] = []

@@ -29,7 +29,7 @@ class View:
         self._unchecked: deque[tuple[Future[Readback], int]] = deque()
 
     def read(self, span: slice) -> Tensor:
-        """With every update so far. The result must not be changed."""
+        """With every update so far. The result must not be changed, and lasts until the next call."""
         self._passes.wait()
         return self._vector.read(span)
 
