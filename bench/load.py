@@ -63,7 +63,9 @@ def model_for(case: Case) -> Model:
     changes = (torch.randn(layout.size, generator=generator).mul_(1e-3) for _ in range(count))
     parts = Fragments(layout.shapes).parts
     payloads = [[codec.encode(change[part.span], part.shapes) for part in parts] for change in changes]
-    return Model(layout.fingerprint, layout.frozen_digest(), payloads)
+    remainders = (torch.randn(part.size, generator=generator).mul_(1e-3) for part in parts)
+    last = [parse_codec("int8").encode(each, part.shapes) for each, part in zip(remainders, parts, strict=True)]
+    return Model(layout.fingerprint, layout.frozen_digest(), payloads, last)
 
 
 def server_settings(case: Case, address: str, folder: str) -> dict[str, Any]:
@@ -147,7 +149,7 @@ def figures(readings: dict[str, Any], rounds: int, model_bytes: int) -> dict[str
 
 def table(results: list[dict[str, Any]]) -> str:
     def copies(value: float | None) -> str:
-        return "" if value is None else f"{value:.1f}"
+        return "" if value is None else f"{value:.2f}"
 
     rows = [
         {
@@ -165,7 +167,7 @@ def table(results: list[dict[str, Any]]) -> str:
             "Memory above bare, MB": f"{r['steady_mb_above_bare']:.0f}",
             "Copies: steady": copies(r["steady_copies"]),
             "peak": copies(r["peak_copies"]),
-            "with a checkpoint": copies(r["peak_copies_with_checkpoint"]),
+            "with the flush and a checkpoint": copies(r["peak_copies_with_checkpoint"]),
         }
         for r in results
     ]

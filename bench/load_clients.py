@@ -20,9 +20,11 @@ _TICK_MS = 5
 class Model:
     """What a client must know of the model in order to join and push."""
 
-    def __init__(self, fingerprint: str, frozen_digest: str, payloads: Sequence[list[bytes]]) -> None:
-        """Each of the payloads has a part for each fragment."""
-        self.fingerprint, self.frozen_digest = fingerprint, frozen_digest
+    def __init__(
+        self, fingerprint: str, frozen_digest: str, payloads: Sequence[list[bytes]], last: list[bytes]
+    ) -> None:
+        """Each of the payloads has a part for each fragment. The `last` is the remainder."""
+        self.fingerprint, self.frozen_digest, self.last = fingerprint, frozen_digest, last
         self.payloads = itertools.cycle(payloads)
 
 
@@ -100,6 +102,8 @@ class Client:
             case messages.Lease() if message.generation == self._generation:
                 self._leases.append(message)
             case messages.Flush(is_final=True):
+                if self._generation is not None and self._push_id:
+                    self._push(self._generation, is_final=True)
                 self._send(messages.Flushed(self._generation or 0))
                 self._generation = None
             case messages.Flush():
@@ -120,13 +124,13 @@ class Client:
             messages.Computed(generation, lease.number, 1.0, lease.samples, self._step_seconds, {"accuracy": 0.5})
         )
 
-    def _push(self, generation: int) -> None:
+    def _push(self, generation: int, is_final: bool = False) -> None:
         batches, weight, self._unpushed, self._must_flush = self._unpushed, len(self._unpushed), [], False
-        for fragment, payload in enumerate(next(self._model.payloads)):
+        for fragment, payload in enumerate(self._model.last if is_final else next(self._model.payloads)):
             self._push_id += 1
             self._in_flight.add(self._push_id)
             head = (self._incarnation, generation, self._push_id, self.version, [] if fragment else batches)
-            self._send(messages.Push(*head, weight, [], len(payload), [], fragment), payload)
+            self._send(messages.Push(*head, weight or 1, [], len(payload), [], fragment, is_final=is_final), payload)
 
     def _report(self, now: float) -> None:
         figures = Figures(compute_seconds=self._unreported * self._step_seconds)

@@ -216,6 +216,14 @@ class Endpoint(ABC):
 class ServerEnd(Endpoint):
     address: Address
 
+    def _check_peers(self, now: float, asleep: float) -> None:
+        super()._check_peers(now, asleep)
+        for peer, stream in self._streams.items():
+            if stream.window != (window := limits.window_bytes(self._inbox_bytes, len(self._streams))):
+                stream.set_window(window)
+                self._to_flush.add(peer)
+                self._owed_acks |= {peer} if stream.owes_ack else set()
+
     @abstractmethod
     def set_guests(self, guests: Mapping[bytes, str]) -> None:
         """Replace the further public keys that may open a session, and their names. Open sessions go on."""

@@ -18,6 +18,7 @@ MAX_SKELETON_BYTES = 2**26  # the strings and containers of one batch
 
 PIECE_BYTES = 2**17  # about a second on a 1 Mbit/s link, so that a long message still shows signs of life
 WINDOW_BYTES = 2**22  # unacknowledged bytes for each peer: 670 Mbit/s at 50 ms of round trip
+LEAST_WINDOW_BYTES = 2 * PIECE_BYTES
 MAX_BACKLOG_BYTES = 2 * WINDOW_BYTES  # read from a connection, with no whole message among them
 DATA_PIECE_BYTES, DATA_WINDOW_BYTES = 2**18, 2**22  # of the owner's files: one request, and all that are open
 MAX_PROBE_BYTES = 2**20
@@ -26,6 +27,11 @@ INBOX_BYTES = 2**28  # beyond this, uploads take turns
 
 def inbox_bytes(weights: int) -> int:
     return min(INBOX_BYTES, weights // 6) if is_large(weights) else INBOX_BYTES
+
+
+def window_bytes(inbox: int, peers: int) -> int:
+    """All windows together take about as much as the inbox. A power of two, so that it seldom changes."""
+    return min(WINDOW_BYTES, max(LEAST_WINDOW_BYTES, 1 << (inbox // peers).bit_length()))
 
 
 def payload_limit(pull_bytes: int) -> int:

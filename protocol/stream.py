@@ -15,7 +15,7 @@ from gradwire.core.errors import PeerError
 from gradwire.core.tensors.raw import Buffer
 from gradwire.core.tensors.spool import Chunk, bytes_in, pieces_in
 from gradwire.protocol.arrivals import Arrivals
-from gradwire.protocol.limits import PIECE_BYTES, PROTOCOL_VERSION, WINDOW_BYTES
+from gradwire.protocol.limits import LEAST_WINDOW_BYTES, PIECE_BYTES, PROTOCOL_VERSION, WINDOW_BYTES
 from gradwire.protocol.messages import Lane
 
 # The header and the CLOSE frame must stay as they are in every version, so that any two can tell each other apart.
@@ -25,7 +25,6 @@ MAX_FRAME_BYTES = PIECE_BYTES + 1024
 _COUNT = struct.Struct("<Q")
 _TIME = struct.Struct("<d")
 _SMALL_BYTES = 4096
-_ACK_BYTES = WINDOW_BYTES // 4
 
 
 class Frame(IntEnum):
@@ -39,6 +38,7 @@ class Frame(IntEnum):
     PONG = 7
     TIMED_WHOLE = 8  # these two begin with the time at which the message was queued
     TIMED_START = 9
+    WINDOW = 10  # the server's word on the window, in both directions
 
 
 _UNTIMED: dict[int, int] = {Frame.TIMED_WHOLE: Frame.WHOLE, Frame.TIMED_START: Frame.START}
@@ -74,7 +74,7 @@ class Traffic:
 class Stream:
     def __init__(self, size_limit: int, now: float) -> None:
         self.size_limit = size_limit
-        self.traffic = Traffic()
+        self.traffic, self.window = Traffic(), WINDOW_BYTES
         self.last_heard = now
         self.last_pinged = -float("inf")
         self._replies: deque[bytes] = deque()
@@ -100,7 +100,7 @@ class Stream:
 
     @property
     def owes_ack(self) -> bool:
-        return self._received - self._granted >= _ACK_BYTES
+        return self._received - self._granted >= self.window // 4
 
     def queue(self, lane: Lane, chunks: Sequence[Chunk], now: float | None = None) -> None:
         """With the time, the peer measures the link by this message."""
@@ -116,6 +116,10 @@ class Stream:
         self._granted = self._received
         self._replies.append(frame(Frame.ACK, _COUNT.pack(self._granted)))
 
+    def set_window(self, window: int) -> None:
+        self.window = window
+        self._replies.append(frame(Frame.WINDOW, _COUNT.pack(window)))
+
     def frames_to_send(self) -> Iterator[bytes]:
         """Lanes take turns by the piece, so that a large update does not starve the batches."""
         while self._replies:
@@ -124,7 +128,7 @@ class Stream:
             yield reply
         while any(self._outgoing):
             for lane, messages in enumerate(self._outgoing):
-                if self._sent - self._acknowledged >= WINDOW_BYTES:
+                if self._sent - self._acknowledged >= self.window:
                     return
                 if messages and (piece := next(messages[0], None)) is not None:
                     self._sent += len(piece)
@@ -186,6 +190,8 @@ class Stream:
         if kind == Frame.ACK:
             self._acknowledged = min(self._sent, int(_unpack(_COUNT, content)))
             self.traffic.unconfirmed = self._sent - self._acknowledged
+        elif kind == Frame.WINDOW:
+            self.window = min(WINDOW_BYTES, max(LEAST_WINDOW_BYTES, int(_unpack(_COUNT, content))))
         elif kind == Frame.PING:
             self.traffic.arrivals.note_signal(_unpack(_TIME, content), now)
             self._replies.append(frame(Frame.PONG, content))

@@ -19,7 +19,21 @@ from gradwire.core.model import base
 
 ROWS, EPOCHS = 120, 3
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DATA = TensorDataset(*toy_job.points(ROWS, seed=1).tensors, torch.arange(ROWS))
+
+
+def meet():
+    if "RANK" not in os.environ:
+        return
+    if DEVICE == "cuda":
+        torch.cuda.set_device(RANK % torch.cuda.device_count())
+        os.environ["NCCL_HOSTID"] = f"rank{RANK}"  # NCCL lets ranks share a GPU only if it takes them for two hosts
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
+
+
+def loss_on(model, inputs, labels):
+    return cross_entropy(model(inputs.to(DEVICE)), labels.to(DEVICE))
 
 
 def network():
@@ -29,19 +43,19 @@ def network():
     )
 
 
-def sharded(model):
+def sharded(model, mesh=None):
     for part in (model[0], model[2], model):
-        fully_shard(part)
+        fully_shard(part, mesh=mesh)
     return model
 
 
 def whole(state):
-    return {name: each.full_tensor() if hasattr(each, "full_tensor") else each for name, each in state.items()}
+    return {name: (each.full_tensor() if hasattr(each, "full_tensor") else each).cpu() for name, each in state.items()}
 
 
 def plain_loop(way, server, size=5):
     """`way` is words joined by +."""
-    model, words = network(), way.split("+")
+    model, words = network().to(DEVICE), way.split("+")
     wrapped = (
         sharded(model) if "fsdp" in words else nn.parallel.DistributedDataParallel(model) if "ddp" in words else model
     )
@@ -58,22 +72,22 @@ def plain_loop(way, server, size=5):
             for inputs, labels, numbers in loader if "private" in words else run.batches(loader):
                 if "dies" in words and RANK == 1 and len(rows) > 10:
                     os.kill(os.getpid(), signal.SIGKILL)
-                optimizer.zero_grad(), cross_entropy(wrapped(inputs), labels).backward(), optimizer.step()
+                optimizer.zero_grad(), loss_on(wrapped, inputs, labels).backward(), optimizer.step()
                 scheduler.step()
                 rows += numbers.tolist()
             with torch.no_grad():
-                loss = cross_entropy(wrapped(DATA.tensors[0]), DATA.tensors[1])
+                loss = loss_on(wrapped, *DATA.tensors[:2])
             if RANK == 0:
                 run.report_validation(loss)
     with torch.no_grad():
-        loss = cross_entropy(wrapped(DATA.tensors[0]), DATA.tensors[1]).item()
+        loss = loss_on(wrapped, *DATA.tensors[:2]).item()
     return {"state": whole(model.state_dict()), "rows": rows, "rate": scheduler.get_last_lr()[0], "loss": loss}
 
 
 def with_accelerate(_, server):
     import accelerate
 
-    accelerator, model, rows = accelerate.Accelerator(cpu=True), network(), []
+    accelerator, model, rows = accelerate.Accelerator(cpu=DEVICE == "cpu"), network(), []
     optimizer, loader = torch.optim.AdamW(model.parameters(), 0.02), DataLoader(DATA, 5, shuffle=True)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, EPOCHS * len(loader))
     wrapped, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
@@ -83,7 +97,7 @@ def with_accelerate(_, server):
                 optimizer.zero_grad(), accelerator.backward(cross_entropy(wrapped(inputs), labels)), optimizer.step()
                 scheduler.step()
                 rows += numbers.tolist()
-    return {"state": model.state_dict(), "rows": rows, "rate": scheduler.get_last_lr()[0]}
+    return {"state": whole(model.state_dict()), "rows": rows, "rate": scheduler.get_last_lr()[0]}
 
 
 def with_trainer(_, server):
@@ -96,7 +110,7 @@ def with_trainer(_, server):
             return (loss, {}) if return_outputs else loss
 
     rows, data = [], [dict(zip(("inputs", "labels", "numbers"), row, strict=True)) for row in DATA]
-    options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "remove_unused_columns": False}
+    options = {"use_cpu": DEVICE == "cpu", "report_to": "none", "disable_tqdm": True, "remove_unused_columns": False}
     options |= {"eval_strategy": "epoch", "label_names": ["labels"], "gradient_accumulation_steps": 2}
     arguments = transformers.TrainingArguments(
         "trainer", per_device_train_batch_size=3, num_train_epochs=EPOCHS, learning_rate=0.02, **options
@@ -104,7 +118,7 @@ def with_trainer(_, server):
     callback = gradwire.TrainerCallback(server=server, name=sys.argv[1])
     trainer = Trainer(network(), arguments, train_dataset=data, eval_dataset=data, callbacks=[callback])
     trainer.train()
-    return {"state": trainer.model.state_dict(), "rows": rows, "rate": trainer.lr_scheduler.get_last_lr()[0]}
+    return {"state": whole(trainer.model.state_dict()), "rows": rows, "rate": trainer.lr_scheduler.get_last_lr()[0]}
 
 
 def with_lightning(way, server):
@@ -116,7 +130,7 @@ def with_lightning(way, server):
             self.net = network()
 
         def configure_model(self):
-            sharded(self.net) if "fsdp" in way else None
+            sharded(self.net, self.device_mesh["data_parallel"]) if "fsdp" in way else None
 
         def training_step(self, batch):
             rows.extend(batch[2].tolist())
@@ -142,8 +156,7 @@ def with_lightning(way, server):
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        distributed.init_process_group("gloo")
+    meet()
     for way, server in (word.split("=") for word in sys.argv[2:]):
         base.MOST_SENT_BYTES = 0 if "base" in way.split("+") else 10**6  # here, since tests import the rest
         train = globals().get(f"with_{way.split('+')[0]}", plain_loop)

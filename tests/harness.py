@@ -30,6 +30,7 @@ TOY_JOB = str(TESTS / "toy_job.py")
 EXACT = {"mode": "sync", "up": "none", "down": "none"}
 MODES = ("sync", "async", "local")
 PATIENCE = 120
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the tests of adapters and groups
 
 
 def wait_until(condition, what="the condition"):
@@ -196,7 +197,7 @@ def torchrun_words(ranks, restarts=0):
 def on_loopback():
     """An environment for torch.distributed. Without RES_OPTIONS, it asks a name server what 127.0.0.1 is called."""
     loopback = next(name for name, entries in psutil.net_if_addrs().items() if entries[0].address == "127.0.0.1")
-    return os.environ | {"GLOO_SOCKET_IFNAME": loopback, "RES_OPTIONS": "attempts:0"}
+    return os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "RES_OPTIONS": "attempts:0"}
 
 
 def is_gone(process):

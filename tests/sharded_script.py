@@ -4,23 +4,21 @@ Usage: sharded_script.py NAME WAY=SERVER..., as for group_script.py.
 """
 
 import contextlib
-import os
 import sys
 from unittest.mock import patch
 
 import torch
-from group_script import DATA, EPOCHS, RANK, RANKS, whole
+from group_script import DATA, DEVICE, EPOCHS, RANK, RANKS, loss_on, meet, whole
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
-from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
 
 import gradwire
 from gradwire.compression.codec import Codec
 from gradwire.core.model import fragments, layout
-from gradwire.core.tensors import spool
+from gradwire.core.tensors import devices, spool
 from gradwire.core.tensors.checksum import BLOCK
 from gradwire.worker.script.group.placement import Placement
 from gradwire.worker.script.group.sharded import Sharded
@@ -38,6 +36,11 @@ def as_large():
         yield
 
 
+def without_room():
+    """As on a GPU that the model fills."""
+    return patch.object(devices, "_COPIES_TO_COME", 10**12)
+
+
 class Network(nn.Module):
     def __init__(self, seed):
         super().__init__()
@@ -52,10 +55,11 @@ class Network(nn.Module):
 
 
 def sharded(model, words):
-    mesh = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("copies", "shards")) if "hybrid" in words else None
+    mesh = init_device_mesh(DEVICE, (RANKS, 1), mesh_dim_names=("copies", "shards")) if "hybrid" in words else None
     by_columns = (lambda weight: Shard(weight.ndim - 1) if weight.shape[-1] == 16 else None) if RANKS == 2 else None
+    offload = CPUOffloadPolicy() if "offloaded" in words else OffloadPolicy()
     for part in (*model.layers, model):
-        fully_shard(part, mesh=mesh, shard_placement_fn=by_columns)
+        fully_shard(part, mesh=mesh, shard_placement_fn=by_columns, offload_policy=offload)
     return model
 
 
@@ -80,7 +84,7 @@ def counting(owner, name, sizes, size_of):
 
 def train(way, server, size=5):
     words = way.split("+")
-    model = Network(int("other" in words)).to(torch.float64 if "double" in words else torch.float32)
+    model = Network(int("other" in words)).to(DEVICE, torch.float64 if "double" in words else torch.float32)
     model = sharded(model, words) if distributed.is_initialized() else model
     loader = DataLoader(DATA, size, sampler=DistributedSampler(DATA, shuffle=False) if RANKS > 1 else None)
     kind, rate = (torch.optim.Adam, 0.001) if "adam" in words else (torch.optim.SGD, 0.1)
@@ -91,6 +95,7 @@ def train(way, server, size=5):
         counting(
             Codec, "_payload", encoded, lambda arguments, _: sum(torch.Size(each).numel() for each in arguments[2])
         ),
+        without_room() if "crowded" in words else contextlib.nullcontext(),
         gradwire.join(model, optimizer, **where) as run,
         counting(Placement, "gather", gathered, lambda _, result: result.numel()),
         counting(Sharded, "_gathered", gathered, lambda _, result: result.numel()),
@@ -98,7 +103,7 @@ def train(way, server, size=5):
         for epoch in range(EPOCHS):
             for inputs, labels, _ in loader if "private" in words else run.batches(loader):
                 optimizer.zero_grad()
-                cross_entropy(model(inputs.to(model.head.weight.dtype)), labels).backward()
+                loss_on(model, inputs.to(model.head.weight.dtype), labels).backward()
                 optimizer.step()
                 steps += 1
                 if "fails" in words and steps == FAILING_STEP:
@@ -108,8 +113,7 @@ def train(way, server, size=5):
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        distributed.init_process_group("gloo")
+    meet()
     with as_large():
         for way, server in (word.split("=") for word in sys.argv[2:]):
             torch.save(train(way, server), f"{sys.argv[1]}-{way}-{RANK}.pt")

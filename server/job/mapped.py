@@ -59,7 +59,7 @@ class MappedWeights:
             self._last = weakref.ref(parameter) if self._seen > _BYTES_IN_MEMORY else None
 
     def _move_last(self) -> None:
-        parameter, self._last = self._last and self._last(), None
+        parameter, self._last = self._last() if self._last else None, None
         if parameter is None or not _is_movable(parameter):
             return
         self.release()

@@ -1,5 +1,6 @@
 """PEFT's adapters, on bases that are quantised or offloaded too, with the real libraries."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,16 @@ from gradwire.core.model import base
 from gradwire.core.model.layout import Layout
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
-from harness import read_model
+from harness import DEVICE, TESTS, Cluster, on_loopback, read_model, torchrun_words
 from loops import EXACT, findings
+from reference import assert_same_weights
 from simulated import STEP, simulate, simulation
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 ROWS = (torch.arange(12) + torch.arange(48)[:, None]) % 16
-ON_DISK = {"model.layers.0": "disk", "model.layers.1": "cpu", "model.embed_tokens": "cpu"}
-ON_DISK |= dict.fromkeys(["lm_head", "model.norm", "model.rotary_emb"], "cpu")
+PLACE = 0 if DEVICE == "cuda" else "cpu"
+ON_DISK = {"model.layers.0": "disk", "model.layers.1": PLACE, "model.embed_tokens": PLACE}
+ON_DISK |= dict.fromkeys(["lm_head", "model.norm", "model.rotary_emb"], PLACE)
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +38,11 @@ def bases():
 
 
 def load(form="float32", name="qwen"):
-    options = {"dtype": getattr(torch, form, torch.float32)}
+    options = {"dtype": getattr(torch, form, torch.float32), "device_map": DEVICE}
     if form in ("4 bits", "8 bits"):
         pytest.importorskip("bitsandbytes")
         bits = {f"load_in_{form[0]}bit": True, "bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_quant_type": "nf4"}
-        options |= {"quantization_config": transformers.BitsAndBytesConfig(**bits), "device_map": "cpu"}
+        options |= {"quantization_config": transformers.BitsAndBytesConfig(**bits)}
     elif form == "torchao":
         config = pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig()
         options |= {"quantization_config": transformers.TorchAoConfig(config)}
@@ -54,7 +57,8 @@ def lora(**options):
 
 @torch.no_grad()
 def score(model):
-    return model.eval()(ROWS[:16], labels=ROWS[:16]).loss.item()
+    rows = ROWS[:16].to(DEVICE)
+    return model.eval()(rows, labels=rows).loss.item()
 
 
 def script(model):
@@ -62,7 +66,7 @@ def script(model):
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01, (0.0, 0.99))
     with gradwire.join(model, optimizer, server=ADDRESS) as run:
         for sign in (1, 1, -1):
-            for batch in run.batches(ROWS, 4):
+            for batch in run.batches(ROWS.to(DEVICE), 4):
                 sleep(STEP), optimizer.zero_grad(), (sign * model.train()(batch, labels=batch).loss).backward()
                 optimizer.step()
             run.report_validation(score(model))
@@ -180,3 +184,31 @@ def test_a_job_on_four_bits_validates_and_writes_its_adapter():
 def test_an_adapter_on_an_offloaded_layer_is_named():
     with pytest.raises(UsageError, match=r"layers\.0.*lora_A.* is offloaded"):
         Layout(peft.get_peft_model(load("offloaded"), peft.LoraConfig(target_modules=["q_proj"])))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="Trainer shards only on an accelerator")
+@pytest.mark.parametrize(
+    ("group", "single"),
+    [("fsdp", "plain"), ("fsdp+lora", "lora"), ("fsdp+lora+mixed", "lora+4bit"), ("lora+4bit", "lora")],
+)
+def test_a_trainer_on_two_ranks_trains_with_one_on_a_single_gpu(shell, group, single):
+    with Cluster(None, min_workers=2, out="run", **EXACT) as cluster:
+        copies = {"two": (torchrun_words(2), group), "one": ([sys.executable], single)}
+        started = [
+            shell.run(
+                [*starter, TESTS / "trainer_script.py", name, "qwen", way, cluster.server.address], env=on_loopback()
+            )
+            for name, (starter, way) in copies.items()
+        ]
+        for command in started:
+            command.finish()
+        summary = cluster.finish()
+    assert (summary["status"], summary["samples"]) == ("completed", 3 * 96)
+    assert all(worker["samples"] for worker in summary["workers"].values())
+    saved, ended = read_model("run"), [torch.load(f"{name}.pt") for name in ("two-0", "two-1", "one-0")]
+    for each in ended:
+        assert_same_weights(each["state"], {name: saved[name] for name in each["state"]}, tolerance=0)
+    if "lora" in single:
+        reloaded = score(peft.PeftModel.from_pretrained(load(), "run/adapter"))
+        assert reloaded < score(load()) - 0.01
+        assert all(each["loss"] == pytest.approx(reloaded, abs=0.02) for each in ended)

@@ -8,7 +8,7 @@ import torch
 from group_script import DATA, EPOCHS, ROWS
 from torch.nn.functional import cross_entropy
 
-from harness import TESTS, Cluster, on_loopback, read_model, torchrun_words
+from harness import DEVICE, TESTS, Cluster, on_loopback, read_model, torchrun_words
 from loops import EXACT
 from reference import assert_same_weights
 
@@ -51,7 +51,8 @@ def train(shell, groups, settings):
 
 
 def test_shards_of_any_form_give_the_unsharded_model(shell):
-    ways = ["plain", "hybrid", "double", "edits", "edits+private", "private+fails"]
+    ways = ["offloaded", "crowded+edits"] * (DEVICE == "cuda")
+    ways += ["plain", "hybrid", "double", "edits", "edits+private", "private+fails"]
     settings = [EXACT] * (len(ways) - 1) + [EXACT | {"local_steps": 50}]
     for way, (summary, saved, ranks) in zip(ways, train(shell, {"two": (2, ways)}, settings), strict=True):
         alone = sharded_script.train(way, None, size=10)["state"]
