@@ -159,10 +159,10 @@ class FirstOrigin(Message, frozen=True):
 
 
 class Part(Message, frozen=True):
-    """The body is the next bytes of the first model."""
+    """The body is the next bytes of the first model, packed. Half of a new LoRA adapter is zeros."""
 
     lane = Lane.MODEL
-    zeros: Count = 0  # so many zero bytes, in place of a body; half of a new LoRA adapter is zeros
+    size: Count
 
 
 class LoopState(msgspec.Struct, array_like=True, frozen=True):

@@ -27,7 +27,8 @@ def meet():
     if "RANK" not in os.environ:
         return
     if DEVICE == "cuda":
-        torch.cuda.set_device(RANK % torch.cuda.device_count())
+        os.environ["LOCAL_RANK"] = str(gpu := RANK % torch.cuda.device_count())
+        torch.cuda.set_device(gpu)
         os.environ["NCCL_HOSTID"] = f"rank{RANK}"  # NCCL lets ranks share a GPU only if it takes them for two hosts
     distributed.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
 

@@ -8,7 +8,7 @@ import sys
 import peft
 import torch
 import transformers
-from group_script import DEVICE, RANK, RANKS, meet, whole
+from group_script import DEVICE, RANK, meet, whole
 
 import gradwire
 from gradwire.core.model import base
@@ -21,7 +21,7 @@ def train(name, folder, way, server=None):
     transformers.set_seed(0)
     arguments = transformers.TrainingArguments(
         name,
-        per_device_train_batch_size=8 // RANKS,
+        per_device_train_batch_size=4,
         num_train_epochs=3,
         learning_rate=0.003,
         bf16="mixed" in words,

@@ -7,16 +7,16 @@ import logging
 import secrets
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
+from gradwire.compression import lossless
 from gradwire.compression.registry import parse_codec
 from gradwire.core import clock
 from gradwire.core.errors import RunFailedError, UsageError
 from gradwire.core.records import Transfer
 from gradwire.core.settings.declared import Settings
 from gradwire.core.tensors.raw import raw_bytes
-from gradwire.core.tensors.spool import Chunk, bytes_in, kept_for_upload
+from gradwire.core.tensors.spool import Chunk, kept_for_upload, parts_of, spool_for
 from gradwire.core.text import printable
 from gradwire.protocol import limits, messages, network
 from gradwire.protocol.endpoint import Closed, Received
@@ -175,13 +175,11 @@ class Client(Connection):
 
     def _send_first_model(self, peer: int) -> None:
         log.info("sending the server its first weights")
-        first, parts = self._hooks.first_model()
+        first, tensors = self._hooks.first_model()
+        spool = spool_for(sum(entry.nbytes for entry in first.layout if entry.is_held))
         self._link.send(peer, first)
-        for part in parts:
-            if np.frombuffer(bytes_in(part), np.uint8).any():
-                self._link.send(peer, messages.Part(), [part])
-            else:
-                self._link.send(peer, messages.Part(zeros=len(part)))
+        for part in parts_of(tensors):
+            self._link.send(peer, messages.Part(len(part)), [spool.put(lossless.pack(part, thorough=True))])
         self._link.send(peer, messages.FirstOrigin(self._hooks.origin()))
 
     def _request_to_join(self, replica: Replica) -> messages.Join:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gradwire.core.errors import PeerError
 from gradwire.core.model.base import Origin
 from gradwire.core.records import Figures
 from gradwire.core.tensors.raw import Buffer
-from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import messages
 from gradwire.worker.meter import memory_in_use
 from gradwire.worker.sync.replica import Replica
@@ -27,7 +28,7 @@ class LoopHooks:
         """Set `replica` to one of the offered model. If the offer has none, return the bytes of the loop's own."""
         raise NotImplementedError
 
-    def first_model(self) -> tuple[messages.FirstModel, list[Chunk]]:
+    def first_model(self) -> tuple[messages.FirstModel, Iterator[Buffer]]:
         raise PeerError(_UNPROPOSED)
 
     def origin(self) -> Origin:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import logging
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _WRAPPED = "base_model.model."  # what a PeftModel puts before the names of its base
+_DECOMPOSING = re.compile(r'"init_lora_weights": "(pissa|olora|corda|loftq|lora_ga)')
 
 Text = Annotated[str, Meta(max_length=4096)]
 
@@ -30,6 +32,10 @@ class Adapter(msgspec.Struct, frozen=True):
     keys: dict[str, str]  # in its file, and the model's name for each
     prefix: Text  # of the names of the module that has it
     file_prefix: Text = ""  # that the file has in the place of that
+
+    def has_decomposed(self, name: str) -> bool:
+        """Whether making the adapter has taken a part out of that frozen weight, as PiSSA does."""
+        return name.endswith(".base_layer.weight") and bool(_DECOMPOSING.search(self.config))
 
     def tensors(self, state: Mapping[str, Any], changing: list[str]) -> dict[str, Tensor]:
         """With whatever else training changes in its base, such as a norm that was unfrozen. PEFT loads those too."""

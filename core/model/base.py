@@ -8,7 +8,7 @@ import msgspec
 from torch import nn
 
 from gradwire.core.model.adapter import Adapter, Pretrained, find_adapter, find_pretrained
-from gradwire.core.model.fingerprints import Fingerprints
+from gradwire.core.model.fingerprints import Fingerprints, as_decomposed
 from gradwire.core.model.layout import Entry, Layout, types_of
 from gradwire.core.model.packed import is_packed
 
@@ -21,6 +21,12 @@ class Origin(msgspec.Struct, frozen=True):
     fingerprints: Fingerprints = {}  # of the base
     adapter: Adapter | None = None
     pretrained: Pretrained | None = None
+
+    def with_fingerprints(self, found: Fingerprints) -> Origin:
+        computed = {name for name in found if self.adapter and self.adapter.has_decomposed(name)}
+        return msgspec.structs.replace(
+            self, fingerprints=found | {name: as_decomposed(found[name]) for name in computed}
+        )
 
 
 def lay_out(model: nn.Module, earlier: Sequence[Entry] = ()) -> tuple[Layout, Origin]:

@@ -119,8 +119,10 @@ class Layout:
 
     def upload_of(self, entries: Sequence[Entry]) -> list[Chunk]:
         """The same in parts, which for a large model wait on disk."""
-        values = (self._stored(entry).to(DTYPES[entry.dtype]) for entry in entries)
-        return kept_for_upload(map(raw_bytes, values), sum(entry.nbytes for entry in entries))
+        return kept_for_upload(self.bytes_in_turn(entries), sum(entry.nbytes for entry in entries))
+
+    def bytes_in_turn(self, entries: Sequence[Entry]) -> Iterator[Buffer]:
+        return (raw_bytes(self._stored(entry).to(DTYPES[entry.dtype])) for entry in entries)
 
     def assign(self, entries: Iterable[Entry], values: Iterable[Tensor]) -> None:
         for entry, value in zip(entries, values, strict=True):

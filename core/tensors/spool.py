@@ -66,9 +66,14 @@ def scratch_folder() -> Path:
     return platformdirs.user_cache_path("gradwire", appauthor=False, ensure_exists=True)
 
 
+def spool_for(size: int) -> Spool:
+    """For so many bytes of weights."""
+    return Spool(scratch_folder if is_large(size // 4) else None)
+
+
 def kept_for_upload(tensors: Iterable[Buffer], size: int) -> list[Chunk]:
     """Copies, in parts. Each of the tensors is let go before the next is read."""
-    spool = Spool(scratch_folder if is_large(size // 4) else None)
+    spool = spool_for(size)
     return [spool.put(part) for part in parts_of(tensors)]
 
 

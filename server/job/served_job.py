@@ -8,7 +8,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -69,7 +68,7 @@ class ServedJob:
         for entry in layout.base:
             fingerprints |= fingerprints_of(layout, [entry])
             self._mapped.release()
-        return layout, msgspec.structs.replace(origin, fingerprints=fingerprints)
+        return layout, origin.with_fingerprints(fingerprints)
 
     def make_stepper(self, weights: Weights) -> Stepper:
         """By then the job has read all that a worker needs, so the files to send are known too."""

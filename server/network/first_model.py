@@ -8,6 +8,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from gradwire.compression import lossless
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.model.base import Origin
 from gradwire.core.model.layout import Entry
@@ -79,11 +80,10 @@ class FirstModelUpload:
             self._arriving = _Arriving(message, 2 * proposed)  # doubles count there as fp32
         if (arriving := self._arriving) is None:
             raise PeerError("its weights came before their layout")
-        if isinstance(message, messages.Part) and message.zeros:
-            if len(body) or message.zeros > limits.PART_BYTES:
+        if isinstance(message, messages.Part):
+            if message.size > limits.PART_BYTES:
                 raise PeerError("a part of its model is malformed")
-            body = memoryview(bytes(message.zeros))
-        arriving.add(body)
+            arriving.add(lossless.unpack(body, message.size))
         if isinstance(message, messages.FirstOrigin):
             first, self._arriving = arriving.first, None
             self._setup.adopt(

@@ -164,6 +164,17 @@ def test_another_base_is_refused_in_any_form(form):
     assert "layers.0.mlp.up_proj.weight has other values." in str(refused.exception())
 
 
+@pytest.mark.parametrize(("start", "is_accepted"), [("pissa", True), (True, False)])
+def test_only_a_decomposed_base_may_differ_in_its_last_digits(start, is_accepted, monkeypatch):
+    """As it does between a GPU and a CPU. Without a decomposition, that difference is a merged fine-tune."""
+    monkeypatch.setattr(base, "MOST_SENT_BYTES", 0)
+    models = [peft.get_peft_model(load(), lora(init_lora_weights=start)) for _ in range(2)]
+    weight = models[1].base_model.model.model.layers[1].self_attn.v_proj.base_layer.weight
+    weight.data.mul_(1 + 0.002 * torch.randn_like(weight))
+    _, (_, second), _ = run_copies(*models, min_workers=1)
+    assert second.exception() is None if is_accepted else isinstance(second.exception(), JobDiffersError)
+
+
 def test_a_job_on_four_bits_validates_and_writes_its_adapter():
     def job_of(form):
         return gradwire.Job(

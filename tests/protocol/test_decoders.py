@@ -259,3 +259,23 @@ def test_messages_of_any_size_cross_in_pieces_within_the_window(sizes):
         receiver.acknowledge()
         sender.receive(next(receiver.frames_to_send()), 1)
     assert sorted((lane, bytes(data)) for lane, data in received) == [(lane, b"".join(chunks)) for lane, chunks in sent]
+
+
+@given(peers=st.lists(st.sampled_from([1, 8, 40, 4096]), min_size=1, max_size=5), is_pull=st.booleans())
+def test_a_message_crosses_within_a_window_that_changes(peers, is_pull):
+    server, worker = Stream(2**30, 0), Stream(2**30, 0)
+    (sender, receiver), body = (server, worker) if is_pull else (worker, server), bytes(range(256)) * 50_000
+    windows, received = [limits.window_bytes(2**24, count) for count in peers], []
+    sender.queue(Lane.MODEL, [body])
+    for turn in range(200):
+        server.set_window(windows[turn]) if turn < len(windows) else None
+        receiver.acknowledge() if receiver.owes_ack else None
+        assert not any(sender.receive(data, 1) for data in receiver.frames_to_send())
+        frames = list(sender.frames_to_send())
+        assert sum(map(len, frames)) <= server.window + MAX_FRAME_BYTES
+        received += filter(None, (receiver.receive(data, 1) for data in frames))
+    assert [bytes(data) for _, data in received] == [body]
+    assert all(
+        count * window <= max(2**25, count * limits.LEAST_WINDOW_BYTES)
+        for count, window in zip(peers, windows, strict=True)
+    )

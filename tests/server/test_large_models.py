@@ -19,6 +19,7 @@ import toy_job
 from gradwire.algorithms.merging.merge import Zeros
 from gradwire.algorithms.merging.rules import start_merge
 from gradwire.cli.main import main
+from gradwire.compression import lossless
 from gradwire.compression.registry import parse_codec
 from gradwire.core.errors import GradwireError, PeerError, UsageError
 from gradwire.core.model import fragments, layout
@@ -222,10 +223,11 @@ FIRST = messages.FirstModel(name="Net", layout=[Entry("w", "trained", "float32",
 @pytest.mark.parametrize(
     ("proposed", "sent", "complaint"),
     [
-        (16, [(messages.Part(), 16)], "before their layout"),
-        (16, [(FIRST, 0), (messages.Part(), 8), (messages.Part(), 9)], "does not fit the model's tensors"),
-        (16, [(FIRST, 0), (messages.Part(zeros=2**40), 0)], "malformed"),
-        (16, [(FIRST, 0), (messages.Part(), 8), (messages.FirstOrigin(Origin()), 0)], "does not fit the model's"),
+        (16, [(messages.Part(16), 16)], "before their layout"),
+        (16, [(FIRST, 0), (messages.Part(8), 8), (messages.Part(9), 9)], "does not fit the model's tensors"),
+        (16, [(FIRST, 0), (messages.Part(2**40), 0)], "malformed"),
+        (16, [(FIRST, 0), (messages.Part(16), 8)], "packed"),
+        (16, [(FIRST, 0), (messages.Part(8), 8), (messages.FirstOrigin(Origin()), 0)], "does not fit the model's"),
         (4, [(FIRST, 0)], "larger than it has said"),
         (2**60, [], "does not fit the server"),
     ],
@@ -237,7 +239,7 @@ def test_a_wrong_upload_is_refused_and_the_server_waits_on(proposed, sent, compl
         link.send(peer, messages.Propose(proposed))
         expect(link, messages.Upload) if sent else None
         for message, size in sent:
-            link.send(peer, message, [bytes(size)])
+            link.send(peer, message, [lossless.pack(bytes(size))])
         assert complaint in expect(link, messages.Refusal).reason and not cluster.server.has_model
 
 

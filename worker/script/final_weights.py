@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gradwire.core.errors import PeerError
 from gradwire.core.model.layout import Entry, Layout, tensors_in
-from gradwire.core.tensors.spool import Chunk, Spool, bytes_in, is_large, scratch_folder
+from gradwire.core.tensors.spool import Chunk, bytes_in, spool_for
 
 
 class FinalWeights:
@@ -14,7 +14,7 @@ class FinalWeights:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._spool = Spool(scratch_folder if is_large(layout.size) else None)
+        self._spool = spool_for(4 * layout.size)
         self._parts: list[Chunk] = []
         self._room = sum(entry.nbytes for entry in layout.entries if entry.is_held)
         self._tensors: list[tuple[Entry, list[Chunk]]] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 
@@ -12,7 +13,6 @@ from gradwire.core.errors import GradwireError, RunFailedError, UsageError
 from gradwire.core.model.base import Origin
 from gradwire.core.optimizers.rates import is_adaptive
 from gradwire.core.tensors.raw import Buffer, raw_bytes
-from gradwire.core.tensors.spool import Chunk
 from gradwire.protocol import limits, messages, obstacles
 from gradwire.worker.hooks import LoopHooks
 from gradwire.worker.script.final_weights import FinalWeights
@@ -68,11 +68,11 @@ class ScriptHooks(LoopHooks):
         self.final_weights = None  # a connection may have broken amid them
         return 0
 
-    def first_model(self) -> tuple[messages.FirstModel, list[Chunk]]:
+    def first_model(self) -> tuple[messages.FirstModel, Iterator[Buffer]]:
         layout = self._model.first_layout
         name, seed = type(layout.model).__name__[: limits.MAX_NAME_LENGTH], torch.initial_seed() % 2**63
         first = messages.FirstModel(name, layout.entries, is_adaptive(self._optimizers.given), seed)
-        return first, layout.upload_of([entry for entry in layout.entries if entry.is_held])
+        return first, layout.bytes_in_turn([entry for entry in layout.entries if entry.is_held])
 
     def origin(self) -> Origin:
         return self._model.origin()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import msgspec
-
 from gradwire.core.model.base import Origin, lay_out
 from gradwire.core.model.layout import Layout
 from gradwire.worker.offers import OwnModel
@@ -26,7 +24,7 @@ class ScriptModel:
     def origin(self) -> Origin:
         """The first call takes a pass over the base."""
         layout, origin = self._laid_out()
-        return msgspec.structs.replace(origin, fingerprints=self.own.fingerprints(layout, layout.base))
+        return origin.with_fingerprints(self.own.fingerprints(layout, layout.base))
 
     def split(self, layout: Layout) -> tuple[Mirror, Shard]:
         mirror = Mirror(layout, self._optimizers, place_for_mirror(layout))
