@@ -125,6 +125,9 @@ class TrainerSteps:
         control.should_log = False
 
     def _finalize(self, native: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """It divides the sum of this copy's losses by the steps since that one."""
-        self._trainer._initial_global_step = self._trainer.state.global_step - self._own_steps
+        """It divides the sum of this copy's losses by the run's steps or, in later releases, those since it resumed."""
+        trainer = self._trainer
+        counted = trainer.state.global_step - getattr(trainer, "_initial_global_step", 0)
+        trainer._total_loss_scalar *= counted / max(1, self._own_steps)
+        trainer._tr_loss *= counted / max(1, self._own_steps)
         return native(*arguments, **keywords)

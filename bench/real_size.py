@@ -1,6 +1,7 @@
 """examples/trainer_lora.py on a language model of real size: alone, and as two workers on a thin link.
 
-A machine is one thread. Times count from the command's start, so they include loading the model.
+A machine is one thread. Times count from the command's start, so they include loading the model. Where there
+is a GPU, a copy's peak is that of its memory there.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from memory import TRAFFIC, peak_of
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -26,14 +28,15 @@ def be_a_copy(words: list[str]) -> None:
     steps: list[float] = []
     register_optimizer_step_post_hook(lambda *_: steps.append(time.time()))
     before, after = runpy.run_path(str(EXAMPLE))["main"](words)
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host
     figures = {"first": steps[0], "last": steps[-1], "before": before, "after": after, "peak": peak}
     Path(f"copy-{os.getpid()}.json").write_text(json.dumps(figures))
 
 
-def measure(model: str, steps: int, workers: int, link: str) -> list[str]:
+def measure(words: list[str], steps: int, workers: int, link: str) -> list[str]:
     """With no workers, the script runs alone."""
-    script = [__file__, AS_A_COPY, "--model", model, "--steps", str(steps)]
+    script = [__file__, AS_A_COPY, *words, "--steps", str(steps)]
     launch = ["-m", "gradwire", "launch", script[0], "--workers", str(workers), "--threads", "1", "--link", link]
     words = [*launch, "--out", "run", "--", *script[1:]] if workers else script
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("wb") as log:
@@ -63,11 +66,17 @@ def main() -> None:
     parser.add_argument("--link", default="5mbit")
     parser.add_argument("--alone", type=int, nargs="*", default=[20, 40], help="the steps of each run alone")
     parser.add_argument("--together", type=int, nargs="*", default=[40], help="those of each run of two workers")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()  # the others are the example's
     print("workers | steps | first step, s | last, s | end, s | loss before | after | copy, MB | server, MB | sent, MB")
     for workers, lengths in ((2, args.together), (0, args.alone)):
         for steps in lengths:
-            print(workers or "alone", steps, *measure(args.model, steps, workers, args.link), sep=" | ", flush=True)
+            print(
+                workers or "alone",
+                steps,
+                *measure(["--model", args.model, *flags], steps, workers, args.link),
+                sep=" | ",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -149,9 +149,9 @@ def with_lightning(way, server):
     strategy = strategies.ModelParallelStrategy(RANKS, 1) if "fsdp" in way else "ddp" if RANKS > 1 else "auto"
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False)
     callbacks = [gradwire.LightningCallback(server=server, name=sys.argv[1])]
-    trainer = lightning.Trainer(
-        accelerator="cpu", devices=RANKS, strategy=strategy, max_epochs=EPOCHS, callbacks=callbacks, **quiet
-    )
+    devices = min(RANKS, torch.cuda.device_count() or RANKS)
+    machines = {"accelerator": DEVICE, "devices": devices, "num_nodes": RANKS // devices}
+    trainer = lightning.Trainer(strategy=strategy, max_epochs=EPOCHS, callbacks=callbacks, **machines, **quiet)
     trainer.fit(module, DataLoader(DATA, 5, shuffle=True), DataLoader(DATA, 30))
     return {"state": whole(module.state_dict()), "rows": rows, "rate": trainer.optimizers[0].param_groups[0]["lr"]}
 

@@ -34,7 +34,8 @@ def train(name, folder, way, server=None):
     )
     bits = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": DEVICE}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **(bits if "4bit" in words else {}))
-    model = peft.prepare_model_for_kbit_training(model) if "4bit" in words else model
+    if "4bit" in words:
+        model = peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs={"use_reentrant": False})
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if "lora" in words else model
     callbacks = [gradwire.TrainerCallback(server=server, name=name)] if server else []
     trainer = transformers.Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:16], callbacks=callbacks)

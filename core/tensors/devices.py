@@ -33,8 +33,10 @@ def has_ample_room(device: torch.device, weights: int) -> bool:
     return _COPIES_TO_COME * 4 * weights < (unused - torch.cuda.memory_allocated(device)) / 2
 
 
-def room_in_memory() -> int:
-    """What this process could have, if all other programs gave way."""
+def room_in_memory(device: torch.device | None = None) -> int:
+    """What this process could have there, if all other programs gave way."""
+    if device and device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[1])
     return int(psutil.virtual_memory().total + psutil.swap_memory().total)
 
 

@@ -44,7 +44,7 @@ def test_evaluate_sees_the_whole_validation_set():
 
 def test_best_picks_the_model_that_is_kept_reported_and_exported():
     exported = []
-    job = toy_job.job(samples=500, evaluate=macro_f1, export=lambda model, _: exported.append(model.state_dict()))
+    job = toy_job.job(samples=500, evaluate=macro_f1, export=lambda model, _: exported.append(model.cpu().state_dict()))
     summary = train(job, 1, out="run", best="f1:min", export_best=True)  # the worst, so that it is not the last
     first = summary["first_validation"]["metrics"]
     assert summary["best_validation_metrics"] == first and first["f1"] < summary["validation"]["metrics"]["f1"]

@@ -29,6 +29,12 @@ SETTINGS = {**EXACT, "round_batches": 3, "epochs": 3}
 ARGS = {"samples": 1503, "dropout": 0.3, "schedule": "cosine"}
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    """A GPU draws other dropout than the reference does."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 def undisturbed_weights():
     """One worker in this process has torch's generator to itself, so its dropout is exact too."""
     return read_model(train(toy_job.job(**ARGS, val=None), 1, **SETTINGS)["folder"])

@@ -245,7 +245,7 @@ def test_a_wrong_upload_is_refused_and_the_server_waits_on(proposed, sent, compl
 
 def test_a_run_that_cannot_fit_is_refused_with_the_figures(monkeypatch):
     for module in (built_job, mirror):
-        monkeypatch.setattr(module, "room_in_memory", lambda: 2 * MODEL_BYTES)
+        monkeypatch.setattr(module, "room_in_memory", lambda *_: 2 * MODEL_BYTES)
     figures = r"its 274,436 trained weights need [\d.]+ MB of memory there, and it has 2.1 MB"
     with pytest.raises(UsageError, match=f"does not fit this worker: {figures}"):
         simulate(job(), 1)

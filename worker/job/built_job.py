@@ -48,9 +48,8 @@ class BuiltJob:
         offered = job_in(offer)
         self.offer, self.seed, self.settings, self.device = offer, offered.seed, settings, device
         self.job, self.own, layout = build_as_offered(source, offer, settings, device)
-        if device.type == "cpu":
-            needed = memory.worker_bytes(layout.size, is_script=False) + 2 * layout.pull_bytes()  # and the gradients
-            memory.check_fit("this worker", layout.size, needed, room_in_memory())
+        needed = memory.worker_bytes(layout.size, is_script=False) + 2 * layout.pull_bytes()  # and the gradients
+        memory.check_fit("this worker", layout.size, needed, room_in_memory(device))
         self.model, self.replica = layout.model, Replica(Shard(Weights(layout, device)))
         self.stepper = Stepper(self.job, self.model, self.replica.weights)
         self.scaler = Scaler()
