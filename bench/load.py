@@ -48,7 +48,7 @@ class Case:
 
 
 def cases(options: Any) -> list[Case]:
-    by_workers = [Case("workers", clients, options.weights) for clients in options.clients]
+    by_workers = [Case("workers", clients, options.weights, step_seconds=options.step) for clients in options.clients]
     usual = by_workers[len(by_workers) // 2]
     larger = replace(usual, part="payload", weights=10 * usual.weights, up=usual.up / 10, down=usual.down / 10)
     by_payload = [larger] if "workers" in options.parts else [replace(usual, part="payload"), larger]
@@ -193,6 +193,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--clients", nargs="+", type=int, default=[8, 32, 128])
     parser.add_argument("--weights", type=int, default=10**6, help="of the model in `workers` and `payload`")
+    parser.add_argument("--step", type=float, default=Case.step_seconds, help="seconds, in `workers` and `payload`")
     parser.add_argument("--sizes", nargs="+", type=int, default=[12 * 10**6, 120 * 10**6], help="weights, in `size`")
     parser.add_argument("--seconds", type=float, default=8.0, help="of steady state in each case")
     options = parser.parse_args()

@@ -26,7 +26,7 @@ INBOX_BYTES = 2**28  # beyond this, uploads take turns
 
 
 def inbox_bytes(weights: int) -> int:
-    return min(INBOX_BYTES, weights // 6) if is_large(weights) else INBOX_BYTES
+    return min(INBOX_BYTES, weights // 12) if is_large(weights) else INBOX_BYTES
 
 
 def window_bytes(inbox: int, peers: int) -> int:

@@ -38,7 +38,7 @@ def as_large():
 
 def without_room():
     """As on a GPU that the model fills."""
-    return patch.object(devices, "_COPIES_TO_COME", 10**12)
+    return patch.object(devices, "_COPIES_TO_SPARE", 10**12)
 
 
 class Network(nn.Module):

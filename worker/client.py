@@ -170,7 +170,7 @@ class Client(Connection):
         elif replica := self._hooks.replica:
             largest = max(replica.layout.pull_bytes(with_frozen=True), limits.MAX_BATCH_BYTES)
             self._link.raise_limit(peer, limits.payload_limit(largest))
-            self._link.limit_inbox(limits.inbox_bytes(3 * replica.layout.size))  # an eighth of a large model
+            self._link.limit_inbox(limits.inbox_bytes(3 * replica.layout.size))  # a sixteenth of a large model
             self._link.send(peer, self._request_to_join(replica))
 
     def _send_first_model(self, peer: int) -> None:

@@ -44,7 +44,7 @@ class LoopHooks:
 
     def make_report(self, figures: Figures, bursts: list[messages.Burst]) -> messages.Report:
         assert self.replica
-        return messages.Report(figures, memory_in_use(self.replica.weights.device), bursts=bursts)
+        return messages.Report(figures, memory_in_use(self.replica.weights.parameters[0].device), bursts=bursts)
 
     def on_work_dropped(self) -> None:
         """Its leases and unpushed steps no longer count."""

@@ -47,6 +47,10 @@ class Weights:
         for index in self._apart():
             self._take(index)
 
+    def settle(self) -> bool:
+        """After a step. Whether the pieces have just moved to a GPU that has room for them."""
+        return False
+
     def find_parameters(self) -> None:
         layout = self.layout
         for index, (entry, now) in enumerate(zip(layout.trained, layout.tensors(layout.trained), strict=True)):

@@ -30,6 +30,10 @@ class Checksum:
         self._device = CPU if device.type == "mps" else device  # MPS's 64-bit sums are not exact
         self._sums = torch.zeros(-(-size // BLOCK), dtype=torch.int64, device=self._device)
 
+    def moved_to(self, device: torch.device) -> Checksum:
+        (moved := Checksum(BLOCK * len(self._sums), device))._sums.copy_(self._sums)
+        return moved
+
     def refresh(self, values: Tensor, start: int = 0) -> Readback:
         """With the new values of a span that starts and ends on a block's edge. `checksum_value` reads the result."""
         return self.note(self.block_sums(values), start)

@@ -7,7 +7,7 @@ import torch
 
 from gradwire.core.errors import UsageError
 
-_COPIES_TO_COME = 5  # the gradients, Adam's state, a mirror and a view
+_COPIES_TO_SPARE = 8  # Adam's state, which a first step's peak lacks; and twice a mirror, a view and their buffers
 
 
 def pick_device(name: str) -> torch.device:
@@ -26,11 +26,11 @@ def pick_device(name: str) -> torch.device:
 
 
 def has_ample_room(device: torch.device, weights: int) -> bool:
-    """Whether it is a GPU that training will not miss an fp32 copy of so many weights on."""
+    """Whether it is a GPU that training will not miss fp32 copies of so many weights on, by its peak so far."""
     if device.type != "cuda":
         return False
-    unused = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return _COPIES_TO_COME * 4 * weights < (unused - torch.cuda.memory_allocated(device)) / 2
+    reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return _COPIES_TO_SPARE * 4 * weights < reachable - torch.cuda.max_memory_allocated(device)
 
 
 def room_in_memory(device: torch.device | None = None) -> int:

@@ -39,7 +39,7 @@ from gradwire.server.model.true_weights import TrueWeights
 
 DIVERGED = "training diverged: the weights are no longer finite; lower the learning rate"
 _ECHO_SLACK = 1.25  # a push may be this much larger than the update that it would save encoding
-_ROUNDS_TO_TIDY = 8  # of a large model's fragments; each time costs the next round some page faults
+_PUSHES_TO_TIDY = 12  # of a large model's fragments; each time costs the next ones some page faults
 _LOG_FILE_SHARE = 1 / 8  # of a large model's bytes
 
 
@@ -106,7 +106,7 @@ class GlobalModel:
         self._published_buffers = list(self.buffers)  # buffers are replaced, never changed in place
         self._frozen = [tensor.detach() for tensor in layout.tensors(layout.frozen)]
         self._outer, self._logged = OuterStep(), self.new_spool()
-        self._zeros = Zeros(self.true.device)
+        self._zeros, self._pushes = Zeros(self.true.device), 0
         self._difference = self.true.new_empty(0)
         self._checksum = Checksum(layout.size, self.view.device)
         self.view_checksum = checksum_value(self._checksum.refresh(self.view))
@@ -116,7 +116,9 @@ class GlobalModel:
         fragment = contribution.fragment
         gathered = gathered or Gathered(fragment, start_merge(plan, fragment.size, self._zeros))
         gathered.only = contribution if contribution.weight and not gathered.count else None
-        gathered.count += 1
+        gathered.count, self._pushes = gathered.count + 1, self._pushes + 1
+        if self.is_large and not self._pushes % _PUSHES_TO_TIDY:
+            give_back_freed_memory()
         if contribution.weight:
             untouched = contribution.untouched
             gathered.untouched = gathered.untouched & untouched if gathered.merge.weights else untouched
@@ -143,8 +145,6 @@ class GlobalModel:
             is_gradient = fragment is self.fragments.whole
             self._step_on_gradient(gathered, adaptation) if is_gradient else self._step_on_change(gathered, request)
         gathered.merge.release()
-        if self.is_large and not (fragment.index or 0) % _ROUNDS_TO_TIDY:
-            give_back_freed_memory()
         if echo and echo.payload:
             return self._move_view(fragment, bytes(echo.payload), echo.delta, is_echo=True)
         self._lagging.add(fragment.index)

@@ -62,18 +62,23 @@ def test_copies_on_a_gpu_and_on_a_cpu_end_with_the_same_bits(place, dtype, codec
         assert_same_weights(own, read_model(cluster.folder), tolerance=0)
 
 
-def test_a_full_gpu_is_spared_the_copies():
-    def peak(settings):
+@pytest.mark.parametrize("is_full", [True, False])
+def test_the_copies_move_to_the_gpu_only_if_a_step_leaves_room(is_full, monkeypatch):
+    def held(settings):
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(48))).to(DEVICE)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with gradwire.join(model, optimizer, **settings):
             for _ in range(8):
+                torch.empty(activations, dtype=torch.uint8, device=DEVICE)
                 optimizer.zero_grad(), model(torch.ones(2, 1024, device=DEVICE)).square().sum().backward()
                 optimizer.step()
-        return torch.cuda.max_memory_allocated() - before
+            return torch.cuda.memory_allocated() - before
 
-    with without_room(), Cluster(None, device="cpu", local_steps=2) as cluster:
-        (joined,), _ = copies(peak, cluster, 1)
-    assert joined - peak({}) < 0.1 * 48 * 4 * 2**20
+    copy = 48 * 4 * 2**20
+    activations, room = 20 * copy, (24 if is_full else 40) * copy
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (room - torch.cuda.memory_reserved(), room))
+    with Cluster(None, device="cpu", local_steps=2) as cluster:
+        (joined,), _ = copies(held, cluster, 1)
+    assert (joined - held({})) / copy == pytest.approx(0 if is_full else 2.5, abs=0.1 if is_full else 0.6)

@@ -82,7 +82,7 @@ class Edits:
         for entry in layout.trained:
             series = self._series.get(entry.name)
             if series and series.zeroed is not None and series.times > 1 and series.goes_on_at(steps):
-                yield zeroing(entry.name, (series.zeroed.cpu() & (layout.values(entry) == 0).cpu()).reshape(-1))
+                yield zeroing(entry.name, (series.zeroed & (layout.values(entry) == 0).cpu()).reshape(-1))
 
     def _is_edit(self, name: str, then: Tensor, now: Tensor, steps: int) -> bool:
         change, rounding = (now.float() - then.float()).abs_(), _ROUNDINGS * torch.finfo(now.dtype).eps
@@ -95,7 +95,7 @@ class Edits:
             series = self._series[name] = _Series(steps)
         series.step, series.times = steps, series.times + 1
         if is_zeroing:
-            series.zeroed = (change > 0) | (False if series.zeroed is None else series.zeroed)
+            series.zeroed = (change > 0).cpu() | (False if series.zeroed is None else series.zeroed)
         if series.times >= _TIMES_TO_BE_ROUTINE and size <= _MOST_GROWTH * series.size:
             return False
         series.size = max(series.size, size) if series.times > 1 else 0.0

@@ -21,9 +21,10 @@ from gradwire.worker.script.shelf import Shelf
 
 
 class Mirror(FlatWeights):
-    def __init__(self, layout: Layout, optimizers: Optimizers, device: torch.device) -> None:
-        super().__init__(layout, device)
-        self._optimizers = optimizers
+    def __init__(self, layout: Layout, optimizers: Optimizers) -> None:
+        """Raises UsageError if there is no room for it."""
+        super().__init__(layout, _first_place(layout))
+        self._optimizers, self._is_settled = optimizers, False
         self._newer: set[int] = set()  # pieces with updates that the model lacks
         self._behind = Shelf(layout, self.device)  # what the model held instead, when the loop last went on
 
@@ -40,6 +41,14 @@ class Mirror(FlatWeights):
         self.take(range(len(self.pieces)))
         if is_large(self.layout.size):
             give_back_freed_memory()
+
+    def settle(self) -> bool:
+        was_settled, self._is_settled, device = self._is_settled, True, self.parameters[0].device
+        if was_settled or not has_ample_room(device, self.layout.size):
+            return False
+        self.flat, self.device, self._behind = self.flat.to(device), device, self._behind.moved_to(device)
+        self.pieces = self.layout.split(self.flat)
+        return True
 
     def land(self, held: Collection[int] = ()) -> None:
         """Give the model its updates, except in the `held` tensors. Call it each time before the loop goes on."""
@@ -111,11 +120,9 @@ class Mirror(FlatWeights):
             self._behind.put(index, parameter.data)
 
 
-def place_for_mirror(layout: Layout) -> torch.device:
-    """The model's device or, if that is short of memory, the host. Raises UsageError if neither has room."""
+def _first_place(layout: Layout) -> torch.device:
+    """Not a GPU, since only a step shows how much of that the script needs."""
     device = layout.tensors(layout.trained[:1])[0].device
-    if has_ample_room(device, layout.size):
-        return device
     alone = 2 * sum(entry.nbytes for entry in layout.trained) * (device.type != "cuda")  # weights and gradients
     needed = memory.worker_bytes(layout.size, is_script=True) + alone
     memory.check_fit("this worker", layout.size, needed, room_in_memory())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradwire.core.model.base import Origin, lay_out
 from gradwire.core.model.layout import Layout
 from gradwire.worker.offers import OwnModel
-from gradwire.worker.script.mirror import Mirror, place_for_mirror
+from gradwire.worker.script.mirror import Mirror
 from gradwire.worker.script.optimizers import Optimizers
 from gradwire.worker.sync.shard import Shard
 
@@ -27,7 +27,7 @@ class ScriptModel:
         return origin.with_fingerprints(self.own.fingerprints(layout, layout.base))
 
     def split(self, layout: Layout) -> tuple[Mirror, Shard]:
-        mirror = Mirror(layout, self._optimizers, place_for_mirror(layout))
+        mirror = Mirror(layout, self._optimizers)
         return mirror, Shard(mirror)
 
     def _laid_out(self) -> tuple[Layout, Origin]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from gradwire.core.model.layout import Layout
-from gradwire.core.tensors.devices import has_ample_room
 from gradwire.core.tensors.spool import is_large, scratch_folder
 from gradwire.core.tensors.vector import Vector, new_vector
 
@@ -16,13 +15,19 @@ _SHARE_IN_MEMORY = 1 / 32
 class Shelf:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device = layout, device
-        saves_memory = is_large(layout.size) and not has_ample_room(device, layout.size)
+        saves_memory = is_large(layout.size) and device.type != "cuda"
         self._room = _SHARE_IN_MEMORY * layout.size if saves_memory else layout.size
         self._held: dict[int, Tensor | None] = {}  # None for one on disk
         self._disk: Vector | None = None
 
     def __contains__(self, index: int) -> bool:
         return index in self._held
+
+    def moved_to(self, device: torch.device) -> Shelf:
+        moved = Shelf(self._layout, device)
+        for index in self._held:
+            moved.put(index, self.get(index))
+        return moved
 
     def put(self, index: int, values: Tensor) -> None:
         self.drop(index)

@@ -187,8 +187,7 @@ class Replica:
 
     def _commit_change(self, update: Update, payload: memoryview, decoded: Decoded | None) -> None:
         untouched = self._untouched() if self._is_noisy and self.has_own_steps else []
-        delta = decoded.delta if decoded else None
-        self.shard.commit(payload, update.fragment, update.included, update.is_echo, update.checksum, decoded=delta)
+        self.shard.commit(payload, update.fragment, update.included, update.is_echo, update.checksum, decoded=decoded)
         if untouched:  # the server has left out the noise that the codec put there
             self.shard.return_to_view(untouched)
         if update.kept < 1 and self.has_own_steps:

@@ -44,6 +44,7 @@ Finish = Callable[[Chunk, float], None]  # gets a push's payload, and the time a
 class Decoded:
     delta: Delta
     seconds: float
+    stream: transfer.SideStream  # the shard has another once it has moved
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,23 @@ class Shard:
         """Give the run's `layout` if the weights are only a part of it. The ranks of a group work without threads."""
         self.weights, self.layout, device, size = weights, layout or weights.layout, weights.device, weights.layout.size
         self.fragments, self.in_flight = Fragments(self.layout.shapes), list[InFlight]()
-        self._saves_memory = is_large(self.layout.size) and not has_ample_room(device, size)
-        has_threads = not layout and device.type == "cpu" and size >= _WEIGHTS_FOR_THREADS
-        self._coding = TaskQueue("codecs", has_threads or (not layout and transfer.runs_ahead(device)))
-        self._checksum = Checksum(self.layout.size, device)
+        self._may_use_threads, self._checksum = not layout, Checksum(self.layout.size, device)
         self._parts = [self._own_fragment(part) for part in self.fragments.parts]
-        self.view = View(self._new_vector(), self._parts, self._sum_up, TaskQueue("passes", has_threads))
+        passes = self._set_up(saves_memory=is_large(self.layout.size) and not has_ample_room(device, size))
+        self.view = View(self._new_vector(), self._parts, self._sum_up, passes)
         for index, piece in enumerate(weights.pieces):
             self.view.write(weights.layout.span_of(index), piece.view(-1))
-        self._stream = transfer.SideStream(device)
-        self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
         self._snapshots: list[Future[Tensor]] = []
         self._unsent: Vector | None = None
+
+    def _set_up(self, saves_memory: bool) -> TaskQueue:
+        """For the weights' device. It gives the queue for the view's passes."""
+        device, threads = self.weights.device, self._may_use_threads
+        has_threads = threads and device.type == "cpu" and self.weights.layout.size >= _WEIGHTS_FOR_THREADS
+        self._coding = TaskQueue("codecs", has_threads or (threads and transfer.runs_ahead(device)))
+        self._saves_memory, self._stream = saves_memory, transfer.SideStream(device)
+        self._rooms: deque[Tensor] = deque()  # for snapshots; fresh memory would cost a page fault for each 4 kB
+        return TaskQueue("passes", has_threads)
 
     # Training
 
@@ -82,6 +88,10 @@ class Shard:
     def take_step(self, gradients: Sequence[Tensor | None], drawn: float) -> None:
         """Weights that have a gradient are also `drawn` towards the view, by that share."""
         self.await_snapshots()
+        if not self.in_flight and self.weights.settle():
+            passes = self._set_up(saves_memory=False)
+            self.view.move(self._new_vector(), passes)
+            self._checksum = self._checksum.moved_to(self.weights.device)
         self.weights.copy_from_model()
         if not drawn:
             return
@@ -151,18 +161,25 @@ class Shard:
 
     def start_decoding(self, payload: Buffer, index: int | None) -> Future[Decoded] | None:
         """Safe from any thread. None where `commit` does as well by itself."""
+        stream = self._stream
 
         def decode_aside() -> Decoded:
-            with self._stream.after():
+            with stream.after():
                 began, delta = clock.now(), self._decode(payload, self.fragments.named(index))
-                decoded = Decoded(delta, clock.now() - began)
-            self._stream.hand_over(delta.tensors)
+                decoded = Decoded(delta, clock.now() - began, stream)
+            stream.hand_over(delta.tensors)
             return decoded
 
         return self._coding.submit(decode_aside) if self._coding.has_thread else None
 
     def commit(
-        self, payload: Buffer, index: int | None, included: int, is_echo: bool, sums: int, decoded: Delta | None = None
+        self,
+        payload: Buffer,
+        index: int | None,
+        included: int,
+        is_echo: bool,
+        sums: int,
+        decoded: Decoded | None = None,
     ) -> None:
         """An update of one fragment, after which the view has the checksum `sums`."""
         fragment = self.fragments.named(index)
@@ -172,7 +189,7 @@ class Shard:
         if is_echo and sent and settled[-1].id == included:
             delta, terms = sent.pop(), []  # its own weights hold that change already
         else:
-            delta = decoded or self._decode(payload, fragment)
+            delta = decoded.delta if decoded and decoded.stream is self._stream else self._decode(payload, fragment)
             terms = [(delta, 1.0)]
         self.view.add(delta, own, sums)
         if terms := terms + [(taken_back, -1.0) for taken_back in sent]:

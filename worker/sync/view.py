@@ -38,6 +38,11 @@ class View:
         self._passes.wait()
         self._vector.write(span, values)
 
+    def move(self, vector: Vector, passes: TaskQueue) -> None:
+        for part in self._parts:
+            vector.write(part.span, self.read(part.span))
+        self._vector, self._passes = vector, passes
+
     def checksum(self) -> int:
         """Of all of it, worked out anew."""
         self._unchecked.clear()

@@ -22,7 +22,7 @@ from gradwire.core.tensors.transfer import Readback
 from gradwire.worker.script.group.calls import Calls, on_every_rank
 from gradwire.worker.script.group.placement import Placement, local
 from gradwire.worker.script.group.ranks import reshard
-from gradwire.worker.script.mirror import Mirror, place_for_mirror
+from gradwire.worker.script.mirror import Mirror
 from gradwire.worker.script.optimizers import Optimizers
 from gradwire.worker.sync.shard import Finish, Shard
 
@@ -44,7 +44,7 @@ class RankMirror(Mirror):
             for entry, part in zip(run.trained, parts, strict=True)
         ]
         own = Layout(stand_in(entries, parts), {entry.name: True for entry in entries}, may_be_empty=True)
-        super().__init__(own, optimizers, place_for_mirror(own))
+        super().__init__(own, optimizers)
         calls.add(self)
 
     take = on_every_rank(Mirror.take)
