@@ -27,7 +27,7 @@ def train(layers: int, steps: int, server: str | None, room: int | None = None) 
     options = {"dropout": 0.0, "batch_first": True, "norm_first": True, "device": "cuda"}
     model = nn.Sequential(*(nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, **options) for _ in range(layers)))
     optimizer, began = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), 0.0
-    with gradwire.join(model, optimizer, steps=steps, **({"server": server} if server else {})):
+    with gradwire.join(model, optimizer, steps=steps, **({"server": server, "log": "quiet"} if server else {})):
         for step in range(steps):
             if step == steps // 5:
                 torch.cuda.synchronize()
@@ -57,7 +57,7 @@ def joined(layers: int, steps: int, room: int | None) -> tuple[int, float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=6, help="of 50 M weights each")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     peak, seconds, copy = train(args.layers, args.steps, None)
     print("case | GPU, MB | copies beyond training alone | ms a step")

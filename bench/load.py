@@ -74,9 +74,10 @@ def server_settings(case: Case, address: str, folder: str) -> dict[str, Any]:
     return {"weights": case.weights, "min_workers": case.clients, "max_time": "1h", **plan, **place}
 
 
-def drive(swarm: Swarm, server: subprocess.Popen[bytes], seconds: float, fragments: int) -> tuple[int, float]:
+def drive(swarm: Swarm, server: subprocess.Popen[bytes], seconds: float, case: Case) -> tuple[int, float]:
     """Warm up, keep going for `seconds`, then stop the run. Gives the steady rounds and the clients' CPU share."""
-    deadline = time.monotonic() + PATIENCE_SECONDS + seconds
+    planned = seconds + (WARM_ROUNDS + LEAST_ROUNDS + 1) * LOCAL_STEPS * case.step_seconds
+    deadline, fragments = time.monotonic() + PATIENCE_SECONDS + planned, fragment_count(case.weights)
 
     def until(condition: Any) -> None:
         while not condition():
@@ -106,7 +107,7 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
             try:
                 model = model_for(case)
                 with connected(address, case.clients, model, case.step_seconds) as swarm:
-                    rounds, client_share = drive(swarm, server, seconds, fragment_count(case.weights))
+                    rounds, client_share = drive(swarm, server, seconds, case)
                 server.wait(PATIENCE_SECONDS)
             finally:
                 server.kill()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from gradwire.core.errors import UsageError
+from gradwire.core.tensors.spool import is_large
 from gradwire.core.text import format_bytes
 
-_SERVER = 2.7  # the true weights, the view, and the rounds under way
+_SERVER = 2.5  # the true weights, the view, and the rounds under way
 _VALIDATION = 2.0  # a model to run, and the weights that it scores
 _GRADIENTS, _ADAPTIVE_STATE, _MOMENTUM = 1.0, 2.0, 1.0  # where the server steps the optimizer
-_WORKER = 1.75  # the view, and pushes and updates under way
+_UNDER_WAY = 0.25  # a worker's pushes and updates
+_VIEW = 1.5  # with its larger fragments; a large model's is on disk
 _MIRROR = 1.25
 
 
@@ -20,7 +22,7 @@ def server_bytes(weights: int, validates: bool, steps: bool, is_adaptive: bool) 
 
 def worker_bytes(weights: int, is_script: bool) -> int:
     """Beyond what the same training takes alone."""
-    return round(4 * weights * (_WORKER + _MIRROR * is_script))
+    return round(4 * weights * (_UNDER_WAY + _VIEW * (not is_large(weights)) + _MIRROR * is_script))
 
 
 def check_fit(who: str, weights: int, needed: int, there: int) -> None:

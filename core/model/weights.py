@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from gradwire.core.errors import UsageError
 from gradwire.core.model.layout import Layout
 
+_CROSSING_AT_ONCE = 1 << 23  # weights
+
 
 class Weights:
     """A parameter that is contiguous fp32 on this device is its own piece. Others have a copy that is."""
@@ -108,13 +110,23 @@ class FlatWeights(Weights):
         set_piece(self.pieces[index], self.parameters[index])
 
 
+def blocks_of(piece: Tensor, own: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """A GPU works on a piece far faster than the host does, but may have room for only a part of it."""
+    if piece.device == own.device or own.numel() <= _CROSSING_AT_ONCE:
+        return [(piece, own)]
+    rows = max(1, _CROSSING_AT_ONCE * len(own) // own.numel())
+    return zip(piece.split(rows), own.split(rows), strict=True)
+
+
 def set_piece(piece: Tensor, parameter: Tensor) -> None:
     """Where nothing changed, the digits that a narrower type lacks are kept."""
-    own = parameter.data.to(piece.device)
-    if own.element_size() >= piece.element_size():
-        piece.copy_(own)
-    else:
-        torch.where(own != piece.to(own.dtype), own.float(), piece, out=piece)
+    if parameter.element_size() >= piece.element_size():
+        piece.copy_(parameter.data)
+        return
+    device = parameter.device if piece.is_cpu else piece.device
+    for kept, values in blocks_of(piece, parameter.data):
+        near, own = kept.to(device), values.to(device)
+        kept.copy_(torch.where(own != near.to(own.dtype), own.float(), near, out=near))
 
 
 def set_from_piece(parameter: Tensor, piece: Tensor) -> None:

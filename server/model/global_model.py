@@ -18,7 +18,7 @@ from gradwire.algorithms.merging.rules import start_merge
 from gradwire.algorithms.modes.local_steps import OuterStep
 from gradwire.compression.codec import NonFiniteError
 from gradwire.compression.delta import Delta, SparseDelta
-from gradwire.compression.registry import parse_codec
+from gradwire.compression.registry import decode, parse_codec
 from gradwire.core.errors import GradwireError, PeerError
 from gradwire.core.job.user_code import user_code
 from gradwire.core.model.edits import DecodedEdit
@@ -31,7 +31,7 @@ from gradwire.core.plan import Plan
 from gradwire.core.tensors.checksum import Checksum, checksum_value
 from gradwire.core.tensors.heap import give_back_freed_memory
 from gradwire.core.tensors.raw import digest, digests, raw_bytes
-from gradwire.core.tensors.spool import Spool, is_large
+from gradwire.core.tensors.spool import Chunk, Spool, bytes_in, is_large
 from gradwire.server.model.decoding import Contribution
 from gradwire.server.model.requests import ApplyEdit, CloseRound, Publication, ViewCopy
 from gradwire.server.model.side_effects import SideEffects
@@ -43,6 +43,15 @@ _PUSHES_TO_TIDY = 12  # of a large model's fragments; each time costs the next o
 _LOG_FILE_SHARE = 1 / 8  # of a large model's bytes
 
 
+@dataclass(frozen=True)
+class _Sole:
+    """A round's only push."""
+
+    payload: Chunk | None
+    delta: Delta | None  # None while it waits on disk
+    is_sparse: bool
+
+
 @dataclass
 class Gathered:
     """What one round has gathered."""
@@ -50,18 +59,19 @@ class Gathered:
     fragment: Fragment
     merge: Merge
     untouched: frozenset[int] = frozenset()
-    only: Contribution | None = None  # the round's sole push, if it has any weight
+    only: _Sole | None = None  # if it has any weight
     count: int = 0
     buffer_sums: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     edits: list[tuple[dict[int, Tensor], float]] = field(default_factory=list)  # and their weight
 
     @property
     def nbytes(self) -> int:
-        return self.merge.nbytes + (len(self.only.payload or b"") if self.only else 0)
+        return self.merge.nbytes + (len(self.only.payload or b"") if self.only and self.only.delta else 0)
 
     def park(self, spool: Spool) -> None:
         self.merge.park(spool)
-        self.only = None
+        if (only := self.only) and only.delta:
+            self.only = replace(only, payload=only.payload and spool.put(bytes_in(only.payload)), delta=None)
 
 
 @dataclass(frozen=True)
@@ -115,7 +125,8 @@ class GlobalModel:
     def gather(self, gathered: Gathered | None, contribution: Contribution, plan: Plan) -> Gathered:
         fragment = contribution.fragment
         gathered = gathered or Gathered(fragment, start_merge(plan, fragment.size, self._zeros))
-        gathered.only = contribution if contribution.weight and not gathered.count else None
+        sole = _Sole(contribution.payload, contribution.delta, isinstance(contribution.delta, SparseDelta))
+        gathered.only = sole if contribution.weight and not gathered.count else None
         gathered.count, self._pushes = gathered.count + 1, self._pushes + 1
         if self.is_large and not self._pushes % _PUSHES_TO_TIDY:
             give_back_freed_memory()
@@ -146,7 +157,9 @@ class GlobalModel:
             self._step_on_gradient(gathered, adaptation) if is_gradient else self._step_on_change(gathered, request)
         gathered.merge.release()
         if echo and echo.payload:
-            return self._move_view(fragment, bytes(echo.payload), echo.delta, is_echo=True)
+            payload = bytes(bytes_in(echo.payload))
+            delta = echo.delta or decode(payload, fragment.shapes, self.true.device)
+            return self._move_view(fragment, payload, delta, is_echo=True)
         self._lagging.add(fragment.index)
         return replace(self.publish(fragment, codec), kept=leaving.kept) if codec else None
 
@@ -271,7 +284,7 @@ class GlobalModel:
     def _frozen_digests(self) -> list[bytes]:
         return digests(self._frozen)
 
-    def _echo_of(self, gathered: Gathered, codec: str | None) -> Contribution | None:
+    def _echo_of(self, gathered: Gathered, codec: str | None) -> _Sole | None:
         """A lone push that is all that the view lacks serves as the update, which spares both ends a codec."""
         only, fragment = gathered.only, gathered.fragment
         if not only or not only.payload or not codec:
@@ -283,7 +296,7 @@ class GlobalModel:
 
     def _noisy_spans(self, gathered: Gathered) -> list[slice]:
         """A dense codec leaves noise in tensors that no worker has trained."""
-        if gathered.only and isinstance(gathered.only.delta, SparseDelta):
+        if gathered.only and gathered.only.is_sparse:
             return []
         return self.layout.spans_within(gathered.untouched, gathered.fragment.span)
 

@@ -1,13 +1,15 @@
 """Scripts whose model is on a GPU, with gradwire's copies beside it or on the host."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
 from sharded_script import Network, as_large, edit, without_room
 
 import gradwire
-from harness import DEVICE, Cluster, read_model
+from gradwire.core.model import weights
+from harness import DEVICE, Cluster, in_thread, read_model
 from loops import EXACT, POINTS, copies
 from reference import assert_same_weights
 
@@ -16,7 +18,8 @@ PLACES = {"on the GPU": [], "on the host": [without_room], "on the host and its 
 
 
 @pytest.fixture(params=PLACES)
-def place(request):
+def place(request, monkeypatch):
+    monkeypatch.setattr(weights, "_CROSSING_AT_ONCE", 20_000)
     with contextlib.ExitStack() as stack:
         for each in PLACES[request.param]:
             stack.enter_context(each())
@@ -65,6 +68,7 @@ def test_copies_on_a_gpu_and_on_a_cpu_end_with_the_same_bits(place, dtype, codec
 @pytest.mark.parametrize("is_full", [True, False])
 def test_the_copies_move_to_the_gpu_only_if_a_step_leaves_room(is_full, monkeypatch):
     def held(settings):
+        gc.collect()  # or the last run's copies would be freed during this one
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(48))).to(DEVICE)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
         torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
@@ -79,6 +83,7 @@ def test_the_copies_move_to_the_gpu_only_if_a_step_leaves_room(is_full, monkeypa
     copy = 48 * 4 * 2**20
     activations, room = 20 * copy, (24 if is_full else 40) * copy
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (room - torch.cuda.memory_reserved(), room))
+    _, alone = (in_thread(held, {}).result() for _ in range(2))  # the first run also allocates cuBLAS's workspaces
     with Cluster(None, device="cpu", local_steps=2) as cluster:
         (joined,), _ = copies(held, cluster, 1)
-    assert (joined - held({})) / copy == pytest.approx(0 if is_full else 2.5, abs=0.1 if is_full else 0.6)
+    assert (joined - alone) / copy == pytest.approx(0 if is_full else 2.5, abs=0.1 if is_full else 0.6)

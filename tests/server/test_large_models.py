@@ -35,6 +35,7 @@ from gradwire.protocol.sockets.dialer import Dialer
 from gradwire.server.control.members import downlink
 from gradwire.server.guard import guard
 from gradwire.server.run import setup
+from gradwire.server.run.arithmetic import Arithmetic
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
 from gradwire.worker.job import built_job
@@ -97,6 +98,20 @@ def test_a_round_that_waits_on_disk_merges_to_the_same_bits(power, pushes):
             results.append(target)
         del merge
     assert torch.equal(*results)
+
+
+def test_a_lone_push_that_has_waited_on_disk_is_still_the_update(monkeypatch):
+    """Any other update would round the worker's own weights, which shows in fp64."""
+
+    def train():
+        with simulation(None, up="none", down="none", local_steps=2) as running:
+            only = running.spawn("only", lambda: script(network(0).double()))
+            running.finish()
+        return only.outcome.result()
+
+    usual, park = train(), Arithmetic._park_other_rounds
+    monkeypatch.setattr(Arithmetic, "_park_other_rounds", lambda arithmetic, _: park(arithmetic, -1))
+    assert_same_weights(train(), usual, tolerance=0)
 
 
 def test_with_no_room_on_disk_the_bytes_stay_in_memory(tmp_path, monkeypatch):
@@ -262,6 +277,6 @@ def test_a_run_that_cannot_fit_is_refused_with_the_figures(monkeypatch):
 
 def test_the_estimate_shows_memory(capsys):
     assert main(["estimate", str(TOY_JOB), "--workers", "2", "--arg", "width=50000"]) == 0
-    assert "Memory: about 19.7 MB on the server, and 7.35 MB on each worker" in " ".join(
+    assert "Memory: about 18.9 MB on the server, and 1.05 MB on each worker" in " ".join(
         capsys.readouterr().out.split()
     )

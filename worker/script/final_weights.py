@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from gradwire.core.errors import PeerError
 from gradwire.core.model.layout import Entry, Layout, tensors_in
-from gradwire.core.tensors.spool import Chunk, bytes_in, spool_for
+from gradwire.core.tensors.heap import give_back_freed_memory
+from gradwire.core.tensors.spool import Chunk, bytes_in, is_large, spool_for
 
 
 class FinalWeights:
@@ -48,3 +49,4 @@ class FinalWeights:
     def write_into_model(self) -> None:
         for entry, parts in self._tensors:
             self._layout.assign([entry], tensors_in([entry], b"".join(map(bytes_in, parts))))
+            give_back_freed_memory() if is_large(self._layout.size) else None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from gradwire.algorithms.planning import memory
 from gradwire.core.model.layout import Layout
-from gradwire.core.model.weights import FlatWeights, set_from_piece
+from gradwire.core.model.weights import FlatWeights, blocks_of, set_from_piece
 from gradwire.core.tensors.devices import has_ample_room, room_in_memory
 from gradwire.core.tensors.heap import give_back_freed_memory
 from gradwire.core.tensors.raw import differ
@@ -68,12 +68,20 @@ class Mirror(FlatWeights):
     def changed(self) -> list[int]:
         """The tensors in which the model is no longer as it was last seen."""
         self.find_parameters()
-        shown = [index for index in range(len(self.pieces)) if not self._is_hidden(index)]
-        return list(itertools.compress(shown, differ(map(self._compared, shown))))
+        shown = (index for index in range(len(self.pieces)) if not self._is_hidden(index))
+        owners: list[int] = []
+
+        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            for index in shown:
+                for then, now in blocks_of(self._last_seen(index), self.parameters[index].data):
+                    owners.append(index)
+                    yield _alike(then, now, now.device)
+
+        return sorted(set(itertools.compress(owners, differ(pairs()))))
 
     def then_and_now(self, index: int) -> tuple[Tensor, Tensor]:
         """As last seen and as it is, in fp32 or in the model's narrower type."""
-        return self._compared(index)
+        return _alike(self._last_seen(index), self.parameters[index].data, self.device)
 
     def gradients(self, moved: Collection[int]) -> list[Tensor | None]:
         """Given the ids of the weights that a step has moved."""
@@ -100,13 +108,8 @@ class Mirror(FlatWeights):
     def _copies_of(self, index: int) -> list[Tensor]:
         return self._optimizers.copies_of(self.parameters[index])
 
-    def _compared(self, index: int) -> tuple[Tensor, Tensor]:
-        then = self._behind.get(index) if index in self._behind else self.pieces[index]
-        now = self.parameters[index].data
-        if then.dtype == now.dtype == torch.float32 and then.device == now.device:
-            return then, now
-        now = now.to(self.device, torch.float32 if now.dtype == torch.float64 else None)
-        return then.to(now), now
+    def _last_seen(self, index: int) -> Tensor:
+        return self._behind.get(index) if index in self._behind else self.pieces[index]
 
     def _take(self, index: int) -> None:
         parameter = self.parameters[index]
@@ -127,6 +130,13 @@ def _first_place(layout: Layout) -> torch.device:
     needed = memory.worker_bytes(layout.size, is_script=True) + alone
     memory.check_fit("this worker", layout.size, needed, room_in_memory())
     return torch.device("cpu") if device.type == "cuda" else device
+
+
+def _alike(then: Tensor, now: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    if then.dtype == now.dtype == torch.float32 and then.device == now.device:
+        return then, now
+    now = now.to(device, torch.float32 if now.dtype == torch.float64 else None)
+    return then.to(device).to(now), now
 
 
 class _Token:

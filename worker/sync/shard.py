@@ -26,6 +26,7 @@ from gradwire.core.model.weights import Weights
 from gradwire.core.tensors import transfer
 from gradwire.core.tensors.checksum import Checksum
 from gradwire.core.tensors.devices import has_ample_room
+from gradwire.core.tensors.heap import give_back_freed_memory
 from gradwire.core.tensors.raw import Buffer, differ, from_raw_bytes
 from gradwire.core.tensors.spool import Chunk, Spool, bytes_in, is_large, scratch_folder
 from gradwire.core.tensors.vector import Vector, new_vector
@@ -35,6 +36,7 @@ from gradwire.worker.sync.view import View
 
 _MOST_ROOMS = 2  # snapshots of a large model that wait to be encoded
 _WEIGHTS_FOR_THREADS = 1 << 21  # on the CPU; below this, handing over costs about as much as the work
+_UPDATES_TO_TIDY = 4
 _READ_AT_ONCE = 1 << 20  # weights of a view that is on disk
 
 Finish = Callable[[Chunk, float], None]  # gets a push's payload, and the time at which its encoding began
@@ -196,6 +198,8 @@ class Shard:
             self.await_snapshots()
             add_all_to_parts(terms, self.weights.parts(own.span))
             self.weights.copy_to_model(self.layout.indices_in(fragment.span))
+        if self._saves_memory and fragment.index is not None and not fragment.index % _UPDATES_TO_TIDY:
+            give_back_freed_memory()
 
     def commit_edit(self, payload: Buffer, sums: int) -> list[int]:
         """The server adds the pushes in flight after the edit, so they are no part of what it changes here."""
