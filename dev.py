@@ -86,6 +86,8 @@ def gpu() -> int:
     speedup = "bench speedup gpt-14m --device cuda --link fast --step 5s --workers 2,4,8 --seeds 1 --no-baselines"
     results = [
         python("-m", "pytest", "-k", "cuda or gpu", "tests/compression", "tests/server/model", "tests/worker"),
+        python("-m", "pytest", *(f"tests/api/test_{name}.py" for name in ("on_cuda", "adapters", "groups", "fsdp"))),
+        python("bench/gpu_memory.py"),
         python("-m", "gradwire", *speedup.split()),
         python("bench/pace.py", "--cases", "gpt-124m"),
     ]
