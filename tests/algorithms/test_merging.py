@@ -17,7 +17,7 @@ from gradwire.core.plan import Plan
 from gradwire.core.tensors import checksum as checksums
 from gradwire.core.tensors.checksum import BLOCK, Checksum, checksum_value
 from gradwire.core.tensors.transfer import CPU
-from gradwire.worker.sync import replica
+from gradwire.worker.sync import shard
 from harness import MODES, Cluster, read_model, train
 from reference import assert_equals_one_process, cross_entropy, fixed_order
 
@@ -134,7 +134,7 @@ def test_the_checksum_is_the_same_by_the_code_for_a_gpu(rows):
 def small_fragments(monkeypatch):
     """What a large model gets: four fragments, and threads for the codecs and the passes."""
     monkeypatch.setattr(fragments, "LEAST_WEIGHTS", BLOCK)
-    monkeypatch.setattr(replica, "_WEIGHTS_FOR_THREADS", 0)
+    monkeypatch.setattr(shard, "_WEIGHTS_FOR_THREADS", 0)
     return 13_000
 
 
