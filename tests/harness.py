@@ -30,7 +30,6 @@ TOY_JOB = str(TESTS / "toy_job.py")
 EXACT = {"mode": "sync", "up": "none", "down": "none"}
 MODES = ("sync", "async", "local")
 PATIENCE = 120
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the tests of adapters and groups
 
 
 def wait_until(condition, what="the condition"):

@@ -12,6 +12,7 @@ from group_script import DEVICE, RANK, meet, whole
 
 import gradwire
 from gradwire.core.model import base
+from gradwire.worker.script.group.ranks import reshard
 
 ROWS = [{"input_ids": row, "labels": row} for row in (torch.arange(12) + torch.arange(96)[:, None]) % 16]
 
@@ -41,8 +42,7 @@ def train(name, folder, way, server=None):
     trainer = transformers.Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS[:16], callbacks=callbacks)
     trainer.train()
     loss = trainer.evaluate()["eval_loss"]
-    for module in filter(lambda each: hasattr(each, "reshard"), model.modules()):
-        module.reshard()
+    reshard(model)
     return {
         "loss": loss,
         "state": whole({n: each.detach() for n, each in model.named_parameters() if each.requires_grad}),

@@ -55,12 +55,12 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(octets(first), octets(second)) if first.numel() and second.numel() else True
 
 
-def differ(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[bool]:
-    """Whether the two of each pair are unequal. It holds one pair at a time, and waits for a GPU once."""
-    found = [_differ_on_host(first, second) if first.is_cpu else (first != second).any() for first, second in pairs]
-    queued = [each for each in found if isinstance(each, Tensor)]
+def differ(pairs: Iterable[tuple[int, Tensor, Tensor]]) -> list[int]:
+    """The numbers that come with an unequal pair, in order. It holds one pair at a time, and waits for a GPU once."""
+    found = [(n, _differ_on_host(one, other) if one.is_cpu else (one != other).any()) for n, one, other in pairs]
+    queued = [each for _, each in found if isinstance(each, Tensor)]
     arrived = iter(torch.stack([each.to(queued[0].device) for each in queued]).tolist() if queued else ())
-    return [next(arrived) if isinstance(each, Tensor) else each for each in found]
+    return sorted({number for number, each in found if (next(arrived) if isinstance(each, Tensor) else each)})
 
 
 def _differ_on_host(first: Tensor, second: Tensor) -> bool:

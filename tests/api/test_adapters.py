@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from group_script import DEVICE
 
 import gradwire
 from gradwire.cli.main import main
@@ -13,7 +14,7 @@ from gradwire.core.model import base
 from gradwire.core.model.layout import Layout
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
-from harness import DEVICE, TESTS, Cluster, on_loopback, read_model, torchrun_words
+from harness import TESTS, Cluster, on_loopback, read_model, torchrun_words
 from loops import EXACT, findings
 from reference import assert_same_weights
 from simulated import STEP, simulate, simulation

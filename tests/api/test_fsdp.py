@@ -5,10 +5,10 @@ import contextlib
 import pytest
 import sharded_script
 import torch
-from group_script import DATA, EPOCHS, ROWS
+from group_script import DATA, DEVICE, EPOCHS, ROWS
 from torch.nn.functional import cross_entropy
 
-from harness import DEVICE, TESTS, Cluster, on_loopback, read_model, torchrun_words
+from harness import TESTS, Cluster, on_loopback, read_model, torchrun_words
 from loops import EXACT
 from reference import assert_same_weights
 

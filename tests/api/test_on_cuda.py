@@ -5,11 +5,12 @@ import gc
 
 import pytest
 import torch
+from group_script import DEVICE
 from sharded_script import Network, as_large, edit, without_room
 
 import gradwire
 from gradwire.core.model import weights
-from harness import DEVICE, Cluster, in_thread, read_model
+from harness import Cluster, in_thread, read_model
 from loops import EXACT, POINTS, copies
 from reference import assert_same_weights
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -68,16 +67,12 @@ class Mirror(FlatWeights):
     def changed(self) -> list[int]:
         """The tensors in which the model is no longer as it was last seen."""
         self.find_parameters()
-        shown = (index for index in range(len(self.pieces)) if not self._is_hidden(index))
-        owners: list[int] = []
-
-        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for index in shown:
-                for then, now in blocks_of(self._last_seen(index), self.parameters[index].data):
-                    owners.append(index)
-                    yield _alike(then, now, now.device)
-
-        return sorted(set(itertools.compress(owners, differ(pairs()))))
+        return differ(
+            (index, *_alike(then, now, now.device))
+            for index, parameter in enumerate(self.parameters)
+            if not self._is_hidden(index)
+            for then, now in blocks_of(self._last_seen(index), parameter.data)
+        )
 
     def then_and_now(self, index: int) -> tuple[Tensor, Tensor]:
         """As last seen and as it is, in fp32 or in the model's narrower type."""

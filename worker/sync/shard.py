@@ -6,7 +6,6 @@ A process holds them all, unless it is a rank under FSDP2. `layout` and `fragmen
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -105,15 +104,7 @@ class Shard:
         self.weights.copy_to_model()
 
     def unlike_view(self, indices: Sequence[int]) -> list[int]:
-        owners: list[int] = []
-
-        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
-            for index in indices:
-                for _, own, shared in self._beside_view(index):
-                    owners.append(index)
-                    yield own, shared
-
-        return sorted(set(itertools.compress(owners, differ(pairs()))))
+        return differ((index, own, shared) for index in indices for _, own, shared in self._beside_view(index))
 
     def change_of(self, indices: Iterable[int]) -> Tensor:
         return torch.cat([own - shared for index in indices for _, own, shared in self._beside_view(index)])
