@@ -78,7 +78,12 @@ def _run(script: Sequence[str], chosen: Mapping[str, Any]) -> tuple[dict[str, An
             summary = server.run([events.append])
         if failure := crew.first_failure():
             raise failure
-        results = sorted(scratch.glob("seen*.json"))
-        if not results:
+        seen = [msgspec.json.decode(path.read_bytes(), type=Seen) for path in scratch.glob("seen*.json")]
+        if not seen:
             raise GradwireError(f"{script[0]} did not stay in its block to the end of the trial")
-        return summary, events, msgspec.json.decode(results[0].read_bytes(), type=Seen)
+        return summary, events, _together(seen)
+
+
+def _together(seen: Sequence[Seen]) -> Seen:
+    """The faster copy may take nearly all of the steps, and the other has then seen too little."""
+    return Seen(sorted({name for each in seen for name in each.unfollowed}), max(each.length for each in seen))

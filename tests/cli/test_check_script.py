@@ -44,6 +44,13 @@ def test_a_trial_names_what_would_go_wrong_and_leaves_no_trace(shell, old, new, 
     )
 
 
+def test_a_scheduler_left_out_is_named_though_one_copy_takes_hardly_a_step(shell):
+    step = "step(model, optimizer, batch)"
+    script = SCRIPT.replace(step, f"import time; time.sleep(run.index == 0); {step}")
+    Path("train.py").write_text(script.replace(", scheduler=scheduler", ""))
+    assert "CosineAnnealingLR would count one copy's steps" in shell.start("check", "train.py").finish(2)
+
+
 def test_a_script_that_joins_no_run_is_not_started(capsys):
     Path("train.py").write_text("open('ran', 'w')")
     assert main(["check", "train.py"]) == 2
