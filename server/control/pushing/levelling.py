@@ -18,10 +18,12 @@ def keep_level(workers: Workers, rounds: Rounds, plan: Plan, timeout: float, is_
     """Once all have pushed, they are told where to push next."""
     level = [worker for worker in workers.all if _counts(worker, timeout, is_training, now)]
     rounds.wait_only_for(level)
+    if len(level) == 1 and not rounds.waits_for(level[0]):  # an open round may hold the last push of one that has ended
+        level = []
     for worker in workers.all:
-        if len(level) == 1 or worker not in level:
+        if worker not in level:
             worker.level.push_at, worker.level.pace = None, 0.0
-    if len(level) < 2:
+    if not level:
         return
     are_lengths_known = all(worker.site.length for worker in level if worker.site.steps)
     longest = max(worker.site.length for worker in level) if are_lengths_known else 0

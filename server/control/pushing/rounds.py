@@ -142,6 +142,10 @@ class Rounds:
         """It closes with the pushes that it has."""
         lockstep.round_end = None
 
+    def waits_for(self, worker: WorkerState) -> bool:
+        """For a loop on private data."""
+        return any(worker in opened.level for opened in self.open.values())
+
     def wait_only_for(self, level: Collection[WorkerState]) -> None:
         for opened in self.open.values():
             opened.level.intersection_update(level)
