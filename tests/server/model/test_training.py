@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from collections import Counter
 
@@ -10,7 +11,7 @@ from gradwire.algorithms.planning.planner import Proposal
 from gradwire.server.control.planning import replanning
 from gradwire.server.control.state.actions import Outbox
 from harness import EXACT, MODES, Cluster, read_events, read_model, train
-from reference import assert_same_weights, fixed_order, train_alone
+from reference import assert_same_weights, cross_entropy, fixed_order, train_alone
 from simulated import simulate
 
 
@@ -87,13 +88,17 @@ def test_a_run_survives_a_change_of_steps_and_density(monkeypatch):
 def test_each_sample_is_applied_once_an_epoch(mode, workers):
     seen = Counter()
 
-    def loss(model, batch):
+    def counted(model, batch):
         seen.update(batch[2].tolist())
-        return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return cross_entropy(model, batch)
 
     dataset = torch.utils.data.TensorDataset(*toy_job.points(203, 1).tensors, torch.arange(203))
     staleness = {} if mode == "sync" else {"staleness": 1000}  # so that no batch is computed twice
-    summary = train(toy_job.job(train=lambda: dataset, val=None, loss=loss), workers, mode=mode, epochs=3, **staleness)
+    job = toy_job.job(train=lambda: dataset, val=None, loss=cross_entropy)
+    with Cluster(job, min_workers=workers, mode=mode, epochs=3, **staleness) as cluster:
+        for _ in range(workers):
+            cluster.add_worker(dataclasses.replace(job, loss=counted))  # the server's audits run batches too
+        summary = cluster.finish()
     assert seen == dict.fromkeys(range(203), 3)
     assert summary["samples"] == sum(worker["samples"] for worker in summary["workers"].values()) == 609
 
