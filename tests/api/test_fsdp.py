@@ -1,6 +1,7 @@
 """Under FSDP2, each rank keeps and compresses its own shard."""
 
 import contextlib
+import itertools
 
 import pytest
 import sharded_script
@@ -8,6 +9,7 @@ import torch
 from group_script import DATA, DEVICE, EPOCHS, ROWS
 from torch.nn.functional import cross_entropy
 
+from gradwire.core.tensors.checksum import BLOCK
 from harness import TESTS, Cluster, on_loopback, read_model, torchrun_words
 from loops import EXACT
 from reference import assert_same_weights
@@ -63,8 +65,9 @@ def test_shards_of_any_form_give_the_unsharded_model(shell):
         for rank in ranks:
             assert_same_weights(rank["state"], saved, tolerance=0)
             assert max(rank["gathered"], default=0) <= (sharded_script.WIDTH**2 if "edits" in way else 0)
+        pushes = itertools.zip_longest(*(rank["encoded"] for rank in ranks), fillvalue=0)
+        assert set(map(sum, pushes)) == {BLOCK, WEIGHTS - 3 * BLOCK}  # the last of four fragments is larger
         first, second = (sum(rank["encoded"]) for rank in ranks)
-        assert (first + second) % WEIGHTS == 0 < first
         assert second == (0 if way == "hybrid" else pytest.approx(first, rel=0.02))
 
 
