@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gradwire.core.job.seeding import seed_everything
 from harness import TESTS, Shell
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -40,6 +41,12 @@ def own_folders(tmp_path, monkeypatch):
     )  # for job files
     for name in ("GRADWIRE_TOKEN", "GRADWIRE_SERVER"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws does not depend on which tests its process ran before."""
+    seed_everything(0)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Ways to run gradwire in a test: as threads of this process (quick), or as real processes."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -30,6 +31,8 @@ TOY_JOB = str(TESTS / "toy_job.py")
 EXACT = {"mode": "sync", "up": "none", "down": "none"}
 MODES = ("sync", "async", "local")
 PATIENCE = 120
+_FIRST_PORT = 20_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 24)  # systems begin at 32,768
+_OWN_PORTS = itertools.islice(itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 500)), os.getpid() % 500, None)
 
 
 def wait_until(condition, what="the condition"):
@@ -46,9 +49,11 @@ def wait_for_output(text):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that no other test process asks for, and that the system gives to nobody before the test listens on it."""
+    for port in _OWN_PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def as_in_a_terminal():
