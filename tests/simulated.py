@@ -1,7 +1,10 @@
 """Runs in virtual time, for tests that judge quality or timing. A busy machine changes nothing in them."""
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from gradwire.core.job.source import open_job
 from gradwire.simulation import run
+from gradwire.simulation.scheduler import sleep
 
 STEP = 0.08
 
@@ -13,6 +16,17 @@ def simulation(job, link=run.FAST_LINK, **settings):
 def simulate(job, workers=4, link=run.FAST_LINK, step=STEP, **settings):
     """`workers` is their number, or the seconds of each one's step."""
     return run.simulate(open_job(job), [step] * workers if isinstance(workers, int) else workers, link, **settings)
+
+
+def simulate_copies(loop, count=2, **settings):
+    """What each copy of `loop(settings)` returns, and then the summary. The run's folder is `run`."""
+    with (
+        register_optimizer_step_pre_hook(lambda *_: sleep(STEP)),
+        simulation(None, **{"min_workers": count, "out": "run", **settings}) as running,
+    ):
+        started = [running.spawn(f"w{number}", lambda: loop({"server": run.ADDRESS})) for number in range(count)]
+        summary = running.finish()
+        return [each.outcome.result(0) for each in started], summary
 
 
 def seen(running, kind, /, **fields):

@@ -21,7 +21,7 @@ from gradwire.core.settings.declared import Settings
 from gradwire.core.settings.values import link_figures
 from gradwire.launch.shaper import Shaper
 from gradwire.launch.tools import codec_trials
-from harness import TOY_JOB, in_thread, read_events, train
+from harness import TOY_JOB, in_thread, read_events
 from loops import findings
 from simulated import seen, simulate, simulation
 
@@ -208,8 +208,10 @@ def test_rounds_go_on_without_a_worker_on_a_slow_link():
 
 def test_a_cache_spares_the_later_epochs_their_data():
     def data_bytes(workers, cache="1GB", **fields):
-        job = toy_job.job(samples=1600, batch_size=25, step_seconds=0.001, **fields)
-        summary = train(job, workers, {"cache": cache}, epochs=6)
+        with simulation(toy_job.job(samples=1600, batch_size=25, **fields), epochs=6, min_workers=workers) as running:
+            for _ in range(workers):
+                running.add_worker(0.01, cache=cache)
+            summary = running.finish()
         assert summary["validation"]["metrics"]["accuracy"] > 0.85
         return sum(worker["data_bytes"] for worker in summary["workers"].values())
 

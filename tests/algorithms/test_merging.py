@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import toy_job
@@ -12,14 +11,16 @@ from gradwire.algorithms.merging.rules import start_merge
 from gradwire.compression.delta import SparseDelta
 from gradwire.compression.registry import parse_codec
 from gradwire.core.job.building import build_model
+from gradwire.core.job.source import open_job
 from gradwire.core.model import fragments
 from gradwire.core.plan import Plan
 from gradwire.core.tensors import checksum as checksums
 from gradwire.core.tensors.checksum import BLOCK, Checksum, checksum_value
 from gradwire.core.tensors.transfer import CPU
 from gradwire.worker.sync import shard
-from harness import MODES, Cluster, read_model, train
+from harness import MODES, read_events, read_model, train
 from reference import assert_equals_one_process, cross_entropy, fixed_order
+from simulated import STEP, simulate, simulation
 
 SIZE = 1000
 
@@ -143,32 +144,28 @@ def test_fragments_in_the_background_equal_one_process(small_fragments):
     assert assert_equals_one_process(job, "local")["rounds"] >= 4 * 3
 
 
-@pytest.mark.usefixtures("even_pace")
 @pytest.mark.parametrize("codec", ["topk:0.05", "int8", "lowrank:4"])
 def test_several_workers_learn_in_fragments(small_fragments, codec):
     def model():
         return nn.Sequential(nn.Linear(16, 512), nn.BatchNorm1d(512), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 4))
 
     job = toy_job.job(model=model, batch_size=20, schedule="linear", optimizer="sgd")
-    with Cluster(job, local_steps=2, up=codec, down=codec, min_workers=2) as cluster:
-        cluster.add_worker(), cluster.add_worker()
-        summary = cluster.finish()
-    assert not cluster.seen("resync") + cluster.seen("push", accepted=False)
+    summary = simulate(job, 2, local_steps=2, up=codec, down=codec, out="run")
+    assert not read_events("run", "resync") and not any(each["pushes_refused"] for each in summary["workers"].values())
     assert summary["validation"]["metrics"]["accuracy"] > 0.8
     assert read_model(summary["folder"])["1.num_batches_tracked"] > 20
 
 
-@pytest.mark.usefixtures("even_pace")
 def test_unequal_workers_count_by_their_work():
     def pulling_towards(target, weight):
         def loss(model, batch):
             return (model[0] - target).square().sum() / 2, weight
 
-        fields = {"loss": loss, "val": None, "optimizer": "sgd", "step_seconds": 0.005}
+        fields = {"loss": loss, "val": None, "optimizer": "sgd"}
         # The rate ends near zero, so that whoever has the last few batches to itself moves little.
         return toy_job.job(model=lambda: nn.ParameterList([torch.zeros(4)]), schedule=lambda p: (1 - p) ** 3, **fields)
 
-    with Cluster(pulling_towards(0, 1), local_steps=1, up="topk:1", down="topk:1", min_workers=2) as cluster:
-        cluster.add_worker(pulling_towards(0, 1)), cluster.add_worker(pulling_towards(1, 9))
-        summary = cluster.finish()
-    assert read_model(summary["folder"])["0"].mean() > 0.7
+    with simulation(pulling_towards(0, 1), local_steps=1, up="topk:1", down="topk:1", min_workers=2) as running:
+        running.add_worker(STEP), running.add_worker(STEP, source=open_job(pulling_towards(1, 9)))
+        running.finish()
+        assert read_model(running.folder)["0"].mean() > 0.7

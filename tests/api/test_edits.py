@@ -15,10 +15,10 @@ from gradwire.core.model.edits import DecodedEdit, describe_edit, encode_edit
 from gradwire.core.model.layout import Layout
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
-from harness import PATIENCE, Cluster, in_thread, read_model, wait_until
-from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
+from harness import PATIENCE, Cluster, read_model
+from loops import EXACT, accuracy, batches, copies, findings, mlp, step
 from reference import assert_same_weights
-from simulated import simulation
+from simulated import STEP, simulate_copies, simulation
 
 SPARSE = {"up": "topk:0.02", "down": "topk:0.02", "local_steps": 2}
 FIRST = torch.randn(40, generator=torch.Generator().manual_seed(0))
@@ -112,8 +112,7 @@ def test_what_each_copy_keeps_pruned_is_zero_at_the_end(plan):
                 model[0].weight.data *= mask
         return model, mask
 
-    with Cluster(None, min_workers=2, **plan) as cluster:
-        results, summary = copies(loop, cluster)
+    results, summary = simulate_copies(loop, **plan)
     model, kept = results[0][0], results[0][1] & results[1][1]
     assert torch.equal(model[0].weight != 0, kept) and accuracy(model) > 0.8
     assert summary["rounds"] < summary["pushes"] + 12  # an edit is a round, so the mask was none at most steps
@@ -123,19 +122,18 @@ def test_a_late_copy_that_loads_its_first_weights_in_the_block_undoes_nothing():
     def loop(steps, then):
         model = mlp()
         optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-        with gradwire.join(model, optimizer, **where(cluster)):
+        with gradwire.join(model, optimizer, server=ADDRESS):
             model.load_state_dict(mlp(seed=steps).state_dict())
             for batch in batches(5, steps):
-                step(model, optimizer, batch)
-            then(model)
+                sleep(STEP), step(model, optimizer, batch)
+            return then(model)
 
-    has_stepped, seen = threading.Event(), []
-    with Cluster(None, **EXACT) as cluster:
-        first = in_thread(loop, 150, lambda _: has_stepped.wait(PATIENCE))
-        wait_until(lambda: cluster.server.snapshot.batches >= 140)
-        loop(1, lambda model: (seen.append(accuracy(model)), has_stepped.set()))
-        first.result(PATIENCE)
-    assert seen[0] > 0.8
+    with simulation(None, **EXACT) as running:
+        running.spawn("first", lambda: loop(150, lambda _: sleep(5)))
+        running.run_until(lambda: running.server.snapshot.batches >= 140)
+        late = running.spawn("late", lambda: loop(1, lambda model: accuracy(copy.deepcopy(model))))
+        running.finish()
+    assert late.outcome.result(0) > 0.8
 
 
 VALUES = st.lists(st.floats(-8, 8, width=32), min_size=9, max_size=9).map(torch.tensor)

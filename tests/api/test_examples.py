@@ -11,6 +11,7 @@ from gradwire.cli.main import main
 from gradwire.core.job.source import open_job
 from gradwire.jobs.fashion import DEBIAN_FOLDER
 from harness import ROOT, Cluster, free_port, read_model, train
+from simulated import simulate
 
 EXAMPLES = ROOT / "examples"
 GPT2 = "distilbert/distilgpt2"
@@ -18,7 +19,7 @@ GPT2 = "distilbert/distilgpt2"
 
 @pytest.mark.skipif(not Path(DEBIAN_FOLDER).exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_resnet_learns():
-    summary = train(EXAMPLES / "resnet.py", epochs=0.12, val_batches=8)
+    summary = simulate(EXAMPLES / "resnet.py", 2, epochs=0.12, val_batches=8, out="run")
     assert summary["validation"]["metrics"]["accuracy"] > 0.55
     assert min(value.min() for name, value in read_model(summary["folder"]).items() if "running_var" in name) > 0
 
@@ -38,7 +39,7 @@ def test_the_documented_loop_and_its_job_learn_alike():
     )
     Path("job.py").write_text(job)
     declared = open_job("job.py").build({})
-    summary = train("job.py", 1, epochs=3)
+    summary = simulate("job.py", 1, epochs=3)
     plain = {}
     torch.manual_seed(0)
     exec(loop, plain)

@@ -16,6 +16,7 @@ from gradwire.server.model.global_model import GlobalModel
 from harness import PATIENCE, Cluster, in_thread, read_events, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, findings, mlp, step, where
 from reference import assert_same_weights
+from simulated import simulate_copies
 
 
 def private_loop(settings, seed=0, steps=60, on_step=lambda number: None):
@@ -76,15 +77,14 @@ def test_one_loop_takes_the_very_steps_that_it_takes_alone():
 
 @pytest.mark.parametrize("settings", [{}, {"up": "topk:0.1", "local_steps": 2}])
 def test_loops_with_private_data_end_with_the_same_trained_weights(settings):
-    with Cluster(None, min_workers=3, **settings) as cluster:
-        loops = [in_thread(private_loop, where(cluster), seed, steps) for seed, steps in enumerate((150, 150, 40))]
-        models, indices = zip(*(loop.result(PATIENCE) for loop in loops), strict=True)
-        summary = cluster.finish()
+    seeds_and_steps = enumerate((150, 150, 40))
+    results, summary = simulate_copies(lambda given: private_loop(given, *next(seeds_and_steps)), 3, **settings)
+    models, indices = zip(*results, strict=True)
     assert sorted(indices) == [0, 1, 2]
     assert (summary["status"], summary["batches"], summary["samples"]) == ("completed", 340, 3400)
     assert summary["loss"] < summary["losses"]["first"]
     for model in models:
-        assert_same_weights(model.state_dict(), read_model(cluster.folder), tolerance=0)
+        assert_same_weights(model.state_dict(), read_model("run"), tolerance=0)
         assert len({weight.untyped_storage().data_ptr() for weight in model.parameters()}) == 6
     assert accuracy(models[0]) > 0.85
 
@@ -203,17 +203,15 @@ def test_another_layout_is_refused_with_the_tensor_named():
 
 @pytest.mark.parametrize("seeds", [(1, 1), (1, 2)])
 def test_loops_that_take_the_same_steps_are_told_so(seeds):
-    def loop(settings, model, data):
+    def loop(settings):
+        model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        with gradwire.join(model, optimizer, **settings):
-            for batch in data:
+        with gradwire.join(model, optimizer, **settings) as run:
+            for batch in batches(seeds[run.index], 20):
                 step(model, optimizer, batch)
 
-    with Cluster(None, min_workers=2, **EXACT) as cluster:
-        for each in [in_thread(loop, where(cluster), mlp(), list(batches(seed, 20))) for seed in seeds]:
-            each.result(PATIENCE)
-        kinds = [finding["kind"] for finding in cluster.finish()["findings"]]
-    assert ("duplicates" in kinds) == (seeds[0] == seeds[1])
+    _, summary = simulate_copies(loop, **EXACT)
+    assert bool(findings(summary, "duplicates")) == (seeds[0] == seeds[1])
 
 
 @pytest.mark.parametrize(

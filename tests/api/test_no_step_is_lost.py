@@ -24,6 +24,7 @@ from gradwire.worker.sync.replica import Replica
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
 from reference import assert_same_weights
+from simulated import simulate_copies
 
 STEPS = 60
 KNOB = torch.linspace(1, 2, 8)
@@ -230,8 +231,7 @@ def test_a_long_tail_of_one_loop_is_named():
             for batch in batches(run.index, (10, 100)[run.index]):
                 step(model, optimizer, batch)
 
-    with Cluster(None, min_workers=2, **EXACT) as cluster:
-        _, summary = copies(loop, cluster)
+    _, summary = simulate_copies(loop, **EXACT)
     assert "join(steps=...)" in findings(summary, "tail")[0]["text"]
 
 

@@ -13,6 +13,7 @@ from gradwire.core.errors import UsageError
 from harness import Cluster, read_model
 from loops import EXACT, POINTS, accuracy, batches, copies, mlp, step, where
 from reference import assert_same_weights
+from simulated import simulate_copies
 
 
 def backward(model, batch):
@@ -183,8 +184,7 @@ def test_no_update_lands_in_an_open_graph_and_all_land_in_the_end(has_one_optimi
                 landed += not torch.allclose(drawer[3].weight, own, atol=1e-6)
         return landed, loss
 
-    with Cluster(None, min_workers=2, **EXACT) as cluster:
-        results, _ = copies(loop, cluster)
+    results, _ = simulate_copies(loop, **EXACT)
     assert all(landed >= 3 for landed, _ in results)
 
 
@@ -197,8 +197,7 @@ def test_bf16_trains_on_a_sparse_plan():
                 step(model, optimizer, batch)
         return model
 
-    with Cluster(None, min_workers=2, up="topk:0.01", local_steps=4) as cluster:
-        models, _ = copies(loop, cluster)
+    models, _ = simulate_copies(loop, up="topk:0.01", local_steps=4)
     assert models[0][0].weight.dtype == torch.bfloat16 and accuracy(models[0].float()) > 0.8
 
 
@@ -225,9 +224,8 @@ def test_fp64_steps_that_fp32_cannot_hold_are_shared_at_the_end():
             for _ in range(10):
                 optimizer.zero_grad(), (-model[0][run.index]).backward(), optimizer.step()
 
-    with Cluster(None, min_workers=2, scaling="none") as cluster:
-        copies(loop, cluster)
-    assert (read_model(cluster.folder)["0"] - 1).tolist() == pytest.approx([5e-11, 5e-11], rel=1e-3)
+    simulate_copies(loop, scaling="none")
+    assert (read_model("run")["0"] - 1).tolist() == pytest.approx([5e-11, 5e-11], rel=1e-3)
 
 
 def test_an_optimizer_with_a_line_search_keeps_its_rate():
@@ -246,8 +244,7 @@ def test_an_optimizer_with_a_line_search_keeps_its_rate():
                 searching.step(lambda batch=batch: step(model, torch.optim.SGD([torch.zeros(1)]), batch))
 
     rates, raised = set(), set()
-    with Cluster(None, min_workers=2, **EXACT) as cluster:
-        copies(loop, cluster)
+    simulate_copies(loop, **EXACT)
     assert rates == {0.5} and True in raised
 
 
@@ -269,8 +266,7 @@ def test_a_schedule_free_optimizer_ends_with_its_evaluation_weights(switches):
     with Cluster(None, **EXACT) as cluster:
         copies(loop, cluster, 1)
     assert_same_weights(read_model(cluster.folder), loop({}).state_dict(), tolerance=1e-4)
-    with Cluster(None, min_workers=2) as cluster:
-        models, _ = copies(loop, cluster)
+    models, _ = simulate_copies(loop)
     for model in models:
-        assert_same_weights(model.state_dict(), read_model(cluster.folder), tolerance=0)
+        assert_same_weights(model.state_dict(), read_model("run"), tolerance=0)
     assert accuracy(models[0]) > accuracy(loop({})) - 0.03

@@ -20,6 +20,7 @@ from gradwire.server.model.global_model import GlobalModel
 from gradwire.worker.job.engine import TorchEngine
 from harness import EXACT, MODES, Cluster, read_model, train
 from reference import assert_equals_one_process, assert_same_weights, fixed_order, train_alone, train_exactly
+from simulated import simulate
 
 every_mode = pytest.mark.parametrize("mode", MODES)
 SAMPLES = 60
@@ -80,9 +81,9 @@ def test_batch_norm_scores_like_one_process_and_its_variance_stays_positive(mode
 
     monkeypatch.setattr(GlobalModel, "step", watched)
     job = make_job(with_batch_norm, 3000, batch_size=20, schedule="linear", val=lambda: toy_job.points(500, 2))
-    epochs = 4  # past the steep part of the curve, where the threads' timing decides the score
+    epochs = 4  # past the steep part of the curve
     outer = {"local_steps": 4, "outer_momentum": 0.5} if mode == "local" else {}
-    summary = train(job, 3, mode=mode, epochs=epochs, **outer)
+    summary = simulate(job, 3, mode=mode, epochs=epochs, **outer)
     alone = train_alone(job, 3, epochs=epochs, factor=lambda before, after: 1 - before).eval()
     inputs, labels = job.val().tensors
     assert summary["validation"]["metrics"]["accuracy"] > (alone(inputs).argmax(1) == labels).float().mean() - 0.05

@@ -13,6 +13,7 @@ import torch
 
 import toy_job
 from gradwire.core.errors import GradwireError, UsageError
+from gradwire.core.job.source import open_job
 from gradwire.launch.shaper import Shaper
 from gradwire.protocol import messages
 from gradwire.server.model.global_model import GlobalModel
@@ -20,6 +21,7 @@ from gradwire.worker.sync.view import View
 from harness import EXACT, MODES, PATIENCE, TOY_JOB, Cluster, read_model, read_summary, train, wait_until
 from impostors import HandWorker
 from reference import assert_same_weights, fixed_order, train_alone
+from simulated import STEP, simulation
 
 ENDLESS = {"epochs": 1e6}
 
@@ -44,15 +46,15 @@ def is_finite(folder):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_workers_leave_the_server_waits_and_others_finish(mode):
-    with Cluster(toy_job.job(samples=3000, step_seconds=0.003), mode=mode) as cluster:
-        first = cluster.add_worker()
-        wait_until(lambda: cluster.seen("round"))
-        first.stop()
-        first.outcome.result(PATIENCE)
-        wait_until(lambda: "none is left" in cluster.server.snapshot.waiting_for)
-        cluster.add_worker(), cluster.add_worker()
-        summary = cluster.finish()
-    assert summary["samples"] == sum(worker["samples"] for worker in summary["workers"].values()) == 3000
+    with simulation(toy_job.job(samples=1000), mode=mode) as running:
+        first = running.add_worker(STEP)
+        running.run_until(lambda: running.server.snapshot.rounds > 0)
+        running.workers[0].stop()
+        running.run_until(seconds=5)
+        assert first.outcome.result(0) is None and "none is left" in running.server.snapshot.waiting_for
+        running.add_worker(STEP), running.add_worker(STEP)
+        summary = running.finish()
+    assert summary["samples"] == sum(worker["samples"] for worker in summary["workers"].values()) == 1000
     assert all(worker["batches"] for worker in summary["workers"].values())
 
 
@@ -179,12 +181,12 @@ def test_a_view_with_another_checksum_is_pulled_again(monkeypatch):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_worker_whose_gradients_are_not_finite_never_reaches_the_weights(mode):
     sick = toy_job.job(loss=lambda model, batch: cross_entropy(model, batch) + (0 * model(batch[0]).sum()).sqrt())
-    with Cluster(toy_job.job(step_seconds=0.002), mode=mode, min_workers=2) as cluster:
-        cluster.add_worker()
-        refused = cluster.add_worker(sick, name="sick")
-        with pytest.raises(GradwireError, match=r"(?s)set aside.*not finite"):
-            refused.outcome.result(PATIENCE)
-        summary = cluster.finish()
+    with simulation(toy_job.job(), mode=mode, min_workers=2) as running:
+        running.add_worker(STEP)
+        refused = running.add_worker(STEP, source=open_job(sick), name="sick")
+        summary = running.finish()
+    with pytest.raises(GradwireError, match=r"(?s)set aside.*not finite"):
+        refused.outcome.result(0)
     assert (summary["samples"], summary["workers"]["sick"]["batches"]) == (2000, 0)
     assert summary["validation"]["metrics"]["accuracy"] > 0.8
 

@@ -11,7 +11,6 @@ import time
 
 import pytest
 import torch
-from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import gradwire
@@ -23,7 +22,7 @@ from gradwire.protocol.messages import Flushed
 from gradwire.server.control.coordinator import Coordinator
 from gradwire.server.run import arithmetic
 from harness import PATIENCE, Cluster, read_events, read_model, read_summary, train, wait_until
-from simulated import simulation
+from simulated import simulate, simulation
 
 SPARSE = {"mode": "local", "local_steps": 8, "up": "topk:0.01", "down": "topk:0.02"}
 
@@ -61,13 +60,14 @@ def test_at_the_end(settings):
     torch.testing.assert_close(table(train(job(), 1, **settings)), torch.ones(2000), atol=1e-3, rtol=0)
 
 
-@pytest.mark.usefixtures("even_pace")
 def test_at_the_end_from_every_worker():
     """A step moves five weights and a push carries three, so the rest can only come with the flush.
 
     A push has one to four steps, so it is at least a ninth of its round. The merge gives it the root of that share.
     """
-    summary = train(job(600, 600), 3, **SPARSE | {"local_steps": 2, "up": "topk:0.005", "down": "topk:0.01"})
+    summary = simulate(
+        job(600, 600), 3, out="run", **SPARSE | {"local_steps": 2, "up": "topk:0.005", "down": "topk:0.01"}
+    )
     assert (table(summary) > 0.3).all()
 
 
@@ -75,9 +75,7 @@ def test_a_weight_with_no_gradient_keeps_its_remainder_while_others_are_drawn_ba
     def normalised(model):
         return torch.optim.RMSprop(model.parameters(), lr=1, alpha=0)
 
-    summary = train(
-        dataclasses.replace(job(step_seconds=0.001), optimizer=normalised), 2, **SPARSE | {"local_steps": 2}
-    )
+    summary = simulate(dataclasses.replace(job(), optimizer=normalised), 2, out="run", **SPARSE | {"local_steps": 2})
     assert table(summary).median() == pytest.approx(1, abs=0.02)
 
 
@@ -88,7 +86,7 @@ def test_of_a_model_in_fragments():
 
 
 def test_at_max_time():
-    assert_holds_every_counted_sample(train(job(step_seconds=0.01), 1, max_time="1s", **SPARSE))
+    assert_holds_every_counted_sample(simulate(job(), 1, max_time="8s", out="run", **SPARSE))
 
 
 @pytest.mark.parametrize("who", ["server", "worker"])

@@ -18,6 +18,7 @@ from gradwire.core.job.datasets import Data
 from gradwire.protocol.batches import decode_batch, encode_batch
 from harness import EXACT, MODES, PATIENCE, Cluster, read_events, read_model, train, wait_until
 from reference import assert_equals_one_process, assert_same_weights, fixed_order, train_alone
+from simulated import simulation
 
 every_mode = pytest.mark.parametrize("mode", MODES)
 SAMPLES = 43
@@ -275,7 +276,9 @@ def test_static_samples_are_cached_as_far_as_there_is_room(mode, cache, fewest, 
         return batch
 
     job = wide_job(static=True, batch_size=4, loss=as_pairs(read))
-    summary = train(job, 1, {"cache": cache}, mode=mode, epochs=3)
+    with simulation(job, mode=mode, epochs=3) as running:
+        running.add_worker(0.002, cache=cache)
+        summary = running.finish()
     assert seen == {(*inputs[:16].tolist(), int(label)): 3 for inputs, label in job.train()}
     assert fewest < data_copies(summary) < most  # batches leased ahead into the second epoch travel twice
 

@@ -4,7 +4,7 @@ import pytest
 
 import toy_job
 from gradwire.server.data.progress import Progress
-from harness import Cluster, wait_until
+from simulated import STEP, simulation
 
 NOTHING = (0.0, 0)
 
@@ -23,13 +23,14 @@ def test_the_rest_of_the_schedule_is_spread_over_the_time_that_is_left():
 
 
 def test_a_run_with_no_worker_stands_still_ends_in_time_and_says_so():
-    with Cluster(toy_job.job(schedule="linear", step_seconds=0.005), max_time="4s") as cluster:
-        worker = cluster.add_worker()
-        wait_until(lambda: cluster.seen("round"))
-        worker.stop()
-        wait_until(lambda: cluster.seen("worker", state="left"))
-        seen = {cluster.server.snapshot.progress}
-        wait_until(lambda: seen.add(round(cluster.server.snapshot.progress, 6)) or not cluster.server.is_serving)
-        summary = cluster.finish()
-    assert len(seen - {1.0}) <= 3
+    with simulation(toy_job.job(schedule="linear"), max_time="6s") as running:
+        running.add_worker(STEP)
+        running.run_until(lambda: running.server.snapshot.rounds > 0)
+        running.workers[0].stop()
+        running.run_until(seconds=2)
+        stood_at = running.server.snapshot.progress
+        running.run_until(seconds=2)
+        assert 0 < running.server.snapshot.progress == pytest.approx(stood_at) and stood_at < 0.5
+        running.run_until(seconds=4)
+        summary = running.serving.outcome.result(0)
     assert any(found["kind"] == "idle" and "with no worker" in found["text"] for found in summary["findings"])

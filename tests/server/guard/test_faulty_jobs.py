@@ -17,7 +17,7 @@ from gradwire.server.data.feeder import DataShape, Feeder
 from gradwire.server.data.ledger import Ledger
 from gradwire.server.guard.audits import Auditor
 from gradwire.server.job.recomputing import Recomputer
-from harness import EXACT, Cluster, read_model, train, wait_until
+from harness import EXACT, Cluster, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
 from simulated import STEP, simulation
 
@@ -48,7 +48,7 @@ FAULTS = {
 
 
 def a_job(**fields):
-    return toy_job.job(**{"samples": SAMPLES, "batch_size": 16, "width": 64, "step_seconds": 0.001} | fields)
+    return toy_job.job(**{"samples": SAMPLES, "batch_size": 16, "width": 64} | fields)
 
 
 def set_aside(summary):
@@ -58,9 +58,9 @@ def set_aside(summary):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_faulty_worker_is_named_and_others_do_its_batches(setting, fault):
-    with simulation(a_job(step_seconds=0), min_workers=3, **SETTINGS[setting]) as running:
+    with simulation(a_job(), min_workers=3, **SETTINGS[setting]) as running:
         running.add_worker(STEP), running.add_worker(STEP)
-        faulty = running.add_worker(STEP, source=open_job(a_job(step_seconds=0, loss=FAULTS[fault])), name="faulty")
+        faulty = running.add_worker(STEP, source=open_job(a_job(loss=FAULTS[fault])), name="faulty")
         summary = running.finish()
         with pytest.raises(GradwireError, match="set aside"):
             faulty.outcome.result(0)
@@ -76,13 +76,13 @@ def test_slow_and_late_workers_pass_audit_after_audit(setting, monkeypatch):
     audited, audit = Counter(), Auditor._audit
     monkeypatch.setattr(Auditor, "_is_drawn", lambda *_: True)
     monkeypatch.setattr(Auditor, "_audit", lambda *given: audited.update([given[1].sender]) or audit(*given))
-    with Cluster(a_job(dropout=0.3), min_workers=2, epochs=1e6, **SETTINGS[setting]) as cluster:
-        cluster.add_worker(), cluster.add_worker(a_job(dropout=0.3, step_seconds=0.01))
-        wait_until(lambda: cluster.server.snapshot.samples > SAMPLES / 2)
-        cluster.add_worker()
-        wait_until(lambda: cluster.seen("finding", kind="set_aside") or min(audited[f"w{i}"] for i in range(3)) > 24)
-        cluster.server.stop()
-        assert set_aside(cluster.finish()) == []
+    with simulation(a_job(dropout=0.3), min_workers=2, epochs=1e6, **SETTINGS[setting]) as running:
+        running.add_worker(STEP), running.add_worker(5 * STEP)
+        running.run_until(lambda: running.server.snapshot.samples > SAMPLES / 2)
+        running.add_worker(STEP)
+        running.run_until(lambda: min(audited[f"w{i}"] for i in range(3)) > 24, seconds=120)
+        running.server.stop()
+        assert set_aside(running.finish()) == [] and min(audited[f"w{i}"] for i in range(3)) > 24
 
 
 def test_of_two_workers_neither_is_accused():
@@ -116,7 +116,7 @@ def test_a_server_that_cannot_run_the_job_trains_on(monkeypatch, caplog):
 @pytest.mark.parametrize("fault", ["flipped", "labels", "noise", "zeros", "none"])
 def test_a_server_that_cannot_audit_goes_by_the_signs_alone(fault, monkeypatch):
     monkeypatch.setattr(Auditor, "is_working", False)
-    job = a_job(step_seconds=0, samples=3 * SAMPLES)
+    job = a_job(samples=3 * SAMPLES)
     with simulation(job, min_workers=3, local_steps=2, up="int8", down="int8") as running:
         running.add_worker(0.01), running.add_worker(0.01)
         running.add_worker(0.01, source=open_job(dataclasses.replace(job, loss=FAULTS.get(fault))), name="third")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from torch.nn import functional
 import gradwire
 import toy_job
 from gradwire.core.errors import GradwireError
-from harness import PATIENCE, Cluster, in_thread, read_events, wait_until
-from loops import accuracy, mlp, where
+from gradwire.simulation.run import ADDRESS
+from gradwire.simulation.scheduler import sleep
+from loops import accuracy, mlp
+from simulated import STEP, seen, simulation
 
 
 def by_backward(loss, model):
@@ -29,7 +32,6 @@ def unseen(loss, model):
 
 
 def loop(
-    settings,
     name,
     is_shared,
     spoil=lambda loss: loss,
@@ -38,13 +40,15 @@ def loop(
     differentiate=by_backward,
     maximize=False,
 ):
-    """It trains until the server stops it."""
+    """It trains at an uneven pace until the server stops it."""
+    pace = random.Random(name)
     model, (inputs, labels) = mlp(), toy_job.points(200_000, seed=1).tensors
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, maximize=maximize)
-    with gradwire.join(model, optimizer, batch_size=20, name=name, log="quiet", **settings) as run:
+    with gradwire.join(model, optimizer, batch_size=20, name=name, log="quiet", server=ADDRESS) as run:
         own, lots = keeps(labels).nonzero()[:, 0], torch.Generator().manual_seed(run.index)
         private = (own[torch.randint(len(own), (20,), generator=lots)] for _ in itertools.count())
         for rows in run.batches(range(len(labels)), 20) if is_shared else private:
+            sleep(STEP * pace.lognormvariate(0, 0.5))
             loss = spoil(functional.cross_entropy(model(inputs[rows]), labels[rows]))
             optimizer.zero_grad()
             differentiate(loss, model)
@@ -62,10 +66,25 @@ FAULTS = {
 }
 
 
-def train_on(cluster, samples):
-    wanted = cluster.server.snapshot.samples + samples
-    wait_until(lambda: cluster.server.snapshot.samples > wanted)
-    cluster.server.stop()
+def start(running, name, *arguments, **ways):
+    return running.spawn(name, lambda: loop(name, *arguments, **ways)).outcome
+
+
+def train_until(running, is_enough):
+    running.run_until(is_enough, seconds=120)
+    assert is_enough()
+
+
+def is_named(running, kind, worker):
+    return any((each.kind, each.worker) == (kind, worker) for each in running.server.snapshot.findings)
+
+
+def train_on(running, samples, loops):
+    """The summary after so many more samples, and the loops' models."""
+    wanted = running.server.snapshot.samples + samples
+    train_until(running, lambda: running.server.snapshot.samples > wanted)
+    running.server.stop()
+    return running.finish(), [each.result(0) for each in loops]
 
 
 @pytest.mark.parametrize(
@@ -81,29 +100,26 @@ def train_on(cluster, samples):
     ],
 )
 def test_a_faulty_loop_is_named_and_its_steps_do_not_count(fault, is_shared, up, ways):
-    with Cluster(None, min_workers=3, local_steps=2, up=up) as cluster:
-        honest = [in_thread(loop, where(cluster), name, is_shared, **ways | {"maximize": False}) for name in "ab"]
+    with simulation(None, min_workers=3, local_steps=2, up=up) as running:
+        honest = [start(running, name, is_shared, **ways | {"maximize": False}) for name in "ab"]
+        faulty = start(running, "faulty", is_shared, FAULTS[fault], **ways)
+        train_until(running, faulty.done)
         with pytest.raises(GradwireError, match="set aside"):
-            in_thread(loop, where(cluster), "faulty", is_shared, FAULTS[fault], **ways).result(PATIENCE)
-        train_on(cluster, 10_000)
-        summary, models = cluster.finish(), [each.result(PATIENCE) for each in honest]
+            faulty.result(0)
+        summary, models = train_on(running, 10_000, honest)
     samples = {name: worker["samples"] for name, worker in summary["workers"].items()}
     assert [each["worker"] for each in summary["findings"] if each["kind"] == "set_aside"] == ["faulty"]
     assert samples["faulty"] == 0 and samples["a"] + samples["b"] == summary["samples"]
-    assert [event["worker"] for event in read_events(cluster.folder, "redo")] == ["faulty"]
+    assert [event["worker"] for event in seen(running, "redo")] == ["faulty"]
     assert accuracy(models[0]) > 0.85
 
 
-def test_a_loop_that_learns_nothing_on_private_data_is_named_and_stays(monkeypatch):
-    monkeypatch.setattr("gradwire.server.control.pushing.pushes._SLOW", math.inf)  # threads take turns unevenly
-    with Cluster(None, min_workers=3, local_steps=2) as cluster:
-        loops = [in_thread(loop, where(cluster), name, False) for name in "ab"]
-        loops.append(in_thread(loop, where(cluster), "stuck", False, lambda loss: loss - loss.detach() + math.log(4)))
-        wait_until(lambda: cluster.seen("finding", kind="stuck"))
-        train_on(cluster, 3_000)
-        summary = cluster.finish()
-        for each in loops:
-            each.result(PATIENCE)
+def test_a_loop_that_learns_nothing_on_private_data_is_named_and_stays():
+    with simulation(None, min_workers=3, local_steps=2) as running:
+        loops = [start(running, name, False) for name in "ab"]
+        loops.append(start(running, "stuck", False, lambda loss: loss - loss.detach() + math.log(4)))
+        train_until(running, lambda: is_named(running, "stuck", "stuck"))
+        summary, _ = train_on(running, 3_000, loops)
     named = [(each["kind"], each["worker"]) for each in summary["findings"] if each["kind"] in ("stuck", "set_aside")]
     assert named == [("stuck", "stuck")]
 
@@ -113,29 +129,20 @@ def test_a_loop_that_learns_nothing_on_private_data_is_named_and_stays(monkeypat
     [(lambda loss: 1000 * loss, by_backward, "its loss is about"), (FAULTS["flipped"], unseen, "run.report(loss)")],
     ids=["scaled", "flipped with no losses"],
 )
-def test_a_suspect_on_shared_data_is_named_and_stays(monkeypatch, spoil, differentiate, words):
-    # Threads take turns unevenly.
-    monkeypatch.setattr("gradwire.server.control.pushing.pushes._SLOW", math.inf)
-    monkeypatch.setattr("gradwire.server.guard.detector._LIKE_PACE", 1e9)
-    monkeypatch.setattr("gradwire.server.guard.detector._BLIND_COMPARISONS", 2)
-    with Cluster(None, min_workers=3, local_steps=2) as cluster:
-        loops = [in_thread(loop, where(cluster), name, True, differentiate=differentiate) for name in "ab"]
-        loops.append(in_thread(loop, where(cluster), "odd", True, spoil, differentiate=differentiate))
-        wait_until(lambda: cluster.seen("finding", kind="suspect", worker="odd"))
-        train_on(cluster, 3_000)
-        summary = cluster.finish()
-        for each in loops:
-            each.result(PATIENCE)
+def test_a_suspect_on_shared_data_is_named_and_stays(spoil, differentiate, words):
+    with simulation(None, min_workers=3, local_steps=2) as running:
+        loops = [start(running, name, True, differentiate=differentiate) for name in "ab"]
+        loops.append(start(running, "odd", True, spoil, differentiate=differentiate))
+        train_until(running, lambda: is_named(running, "suspect", "odd"))
+        summary, _ = train_on(running, 3_000, loops)
     (finding,) = (each for each in summary["findings"] if each["worker"] == "odd" and each["kind"] == "suspect")
     assert words in finding["text"] and summary["workers"]["odd"]["samples"] > 0
 
 
 def test_loops_that_each_hold_other_classes_are_left_alone():
     holdings = {"a": lambda labels: labels < 2, "b": lambda labels: labels < 2, "c": lambda labels: labels >= 2}
-    with Cluster(None, min_workers=3, local_steps=2) as cluster:
-        loops = [in_thread(loop, where(cluster), name, False, keeps=keeps) for name, keeps in holdings.items()]
-        train_on(cluster, 15_000)
-        summary = cluster.finish()
-        for each in loops:
-            each.result(PATIENCE)
+    with simulation(None, min_workers=3, local_steps=2) as running:
+        loops = [start(running, name, False, keeps=keeps) for name, keeps in holdings.items()]
+        train_until(running, lambda: running.server.has_model)
+        summary, _ = train_on(running, 15_000, loops)
     assert [each for each in summary["findings"] if each["kind"] == "set_aside"] == []

@@ -74,7 +74,7 @@ def test_a_run_survives_a_change_of_steps_and_density(monkeypatch):
         return Proposal(msgspec.structs.replace(plans[-1], local_steps=steps, **codecs))
 
     monkeypatch.setattr(replanning, "make_plan", changing)
-    summary = train(toy_job.job(samples=3000, schedule="linear", step_seconds=0.006), mode="local")
+    summary = simulate(toy_job.job(samples=3000, schedule="linear"), 2, step=0.006, mode="local", out="run")
     assert [event["plan"] for event in read_events(summary["folder"], "plan")] == [
         "local, H=2, up topk:0.5, down topk:0.5",
         "local, H=9, up topk:0.1, down topk:0.1",

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from even_pace import even_pace  # noqa: F401
 from torch import nn
 
 import toy_job
@@ -18,7 +17,8 @@ from gradwire.launch.shaper import Shaper
 from gradwire.server.stats.checks.bottleneck import bottleneck
 from gradwire.server.stats.checks.trend import has_levelled_off, loss_trend
 from gradwire.server.stats.gradients import GradientWatch
-from harness import EXACT, Cluster, read_events, train, wait_until
+from harness import EXACT, Cluster, read_events, wait_until
+from simulated import simulate
 
 ABOUT_SPEED = {"link", "data", "straggler"}  # a toy's steps are so short that the machine decides these
 
@@ -61,10 +61,8 @@ class WithIdleParts(nn.Module):
     ("mode", "fields"),
     [("sync", {}), ("async", {"optimizer": "sgd"}), ("local", {}), ("local", {"model": WithIdleParts})],
 )
-def test_a_healthy_run_is_quiet(mode, fields, request):
-    if mode == "async":  # a staleness that drifts with the machine's load does make the loss rise
-        request.getfixturevalue("even_pace")
-    summary = train(toy_job.job(**fields), mode=mode, report_every="50ms")
+def test_a_healthy_run_is_quiet(mode, fields):
+    summary = simulate(toy_job.job(**fields), 2, mode=mode, report_every="50ms")
     assert faults(summary) == {}
     assert summary["verdict"]["kind"] == "improving"
     assert summary["trend"]["kind"] != "rising"
@@ -72,7 +70,7 @@ def test_a_healthy_run_is_quiet(mode, fields, request):
 
 def test_a_spike_names_the_worker_and_the_parameter():
     job = toy_job.job(samples=800, loss=scaling_gradient(lambda step: 300 if step in (40, 60) else 1), clip=1.0)
-    summary = train(job, workers=1, out="run", **EXACT)
+    summary = simulate(job, workers=1, out="run", **EXACT)
     spike = faults(summary)["spike"]
     assert (set(faults(summary)), spike["worker"], spike["parameter"], spike["count"]) == (
         {"spike"},
@@ -90,7 +88,7 @@ def test_too_high_a_rate_explodes():
 
     job = toy_job.job(samples=500, model=lambda: nn.Linear(16, 4), loss=loss)
     job = replace(job, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=1.9))
-    summary = train(job, workers=1, **EXACT)
+    summary = simulate(job, workers=1, **EXACT)
     assert faults(summary)["exploding"]["parameter"] == "weight"
     assert summary["verdict"]["kind"] == "not improving"
 
@@ -105,7 +103,7 @@ def test_dead_units_make_the_gradient_vanish():
         shift = 100 * (torch.is_grad_enabled() and next(steps) > 10)
         return nn.functional.cross_entropy(model[1:](model[0](batch[0]) - shift), batch[1])
 
-    vanishing = faults(train(toy_job.job(samples=400, model=model, loss=loss), workers=1, report_every=60, **EXACT))[
+    vanishing = faults(simulate(toy_job.job(samples=400, model=model, loss=loss), workers=1, report_every=60, **EXACT))[
         "vanishing"
     ]
     assert vanishing["worker"] == "w0" and vanishing["parameter"] == "0.weight"
@@ -115,13 +113,13 @@ def test_a_deep_stack_of_sigmoids_is_imbalanced():
     def model():
         return nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(16, 16), nn.Sigmoid())), nn.Linear(16, 4))
 
-    imbalance = faults(train(toy_job.job(samples=50, model=model), workers=1))["imbalance"]
+    imbalance = faults(simulate(toy_job.job(samples=50, model=model), workers=1))["imbalance"]
     assert imbalance["parameter"] in ("0.weight", "2.weight") and "24.weight" in imbalance["text"]
 
 
 def test_a_non_finite_gradient_names_its_parameter():
     job = toy_job.job(samples=200, loss=scaling_gradient(lambda step: math.nan if step in (5, 6) else 1))
-    summary = train(job, workers=1, **EXACT)
+    summary = simulate(job, workers=1, **EXACT)
     found = faults(summary)["non-finite"]
     assert (found["worker"], found["parameter"], summary["samples"]) == ("w0", "3.weight", 200)
 
@@ -147,14 +145,14 @@ def test_the_trend_is_judged_against_the_noise(slope, kind):
 @pytest.mark.parametrize("with_validation", [True, False])
 def test_a_plateau_stops_the_run_early_and_says_why(with_validation):
     job = toy_job.job(schedule=lambda progress: 0.0, **({} if with_validation else {"val": None}))
-    summary = train(job, workers=1, epochs=10_000, early_stop=2, val_every="50ms", window=5, **EXACT)
+    summary = simulate(job, workers=1, epochs=10_000, early_stop=2, val_every="50ms", window=5, **EXACT)
     assert summary["status"] == "stopped"
     assert ("2 validations" if with_validation else "levelled off") in summary["stop_reason"]
     assert "plateau" in faults(summary)
 
 
 def test_early_stopping_leaves_a_learning_run_alone():
-    summary = train(toy_job.job(samples=400), workers=1, epochs=3, early_stop=2, **EXACT)
+    summary = simulate(toy_job.job(samples=400), workers=1, epochs=3, early_stop=2, **EXACT)
     assert (summary["status"], summary["stop_reason"]) == ("completed", None)
 
 

@@ -16,6 +16,7 @@ from gradwire.core.errors import GradwireError, UsageError
 from gradwire.server.storage import checkpoints, state_file
 from harness import EXACT, MODES, Cluster, read_events, read_model, read_summary, train, wait_until
 from reference import assert_same_weights, fixed_order, train_alone
+from simulated import simulate
 
 
 def stop_midway(job, workers=2, **settings):
@@ -62,13 +63,13 @@ def test_one_command_starts_goes_on_and_does_nothing_when_finished():
 
 
 def test_a_time_limit_anneals_ends_the_run_and_can_be_extended():
-    job = toy_job.job(schedule="linear", step_seconds=0.002)
-    first = train(job, out="run", max_time="1s")
+    job = toy_job.job(schedule="linear")
+    first = simulate(job, 2, out="run", max_time="4s")
     rates = [event["lr"] for event in read_events("run", "round")]
     assert first["status"] == "completed"
     assert rates[-1] < rates[0] / 2
     assert rolling()
-    assert train(job, out="run", resume=True, max_time="2s")["samples"] > first["samples"]
+    assert simulate(job, 2, out="run", resume=True, max_time="8s")["samples"] > first["samples"]
 
 
 def test_a_deadline_stops_the_run_with_a_checkpoint():
@@ -101,8 +102,8 @@ def test_two_servers_cannot_share_a_run_folder():
 
 
 def test_the_last_few_checkpoints_milestones_and_the_best_model_are_kept():
-    job = toy_job.job(samples=200, step_seconds=0.005)
-    summary = train(job, out="run", epochs=6, checkpoint_every="20ms", keep_checkpoints=2, milestone_every=2, **EXACT)
+    job, kept = toy_job.job(samples=200), {"keep_checkpoints": 2, "milestone_every": 2}
+    summary = simulate(job, 2, out="run", epochs=6, checkpoint_every="0.5s", **kept, **EXACT)
     assert len(read_events("run", "checkpoint")) > 5
     assert len(rolling()) == 2
     assert len(list(Path("run/checkpoints").glob("milestone-*"))) == 3
