@@ -220,8 +220,8 @@ def test_secure_on_both_sides_needs_no_token_on_one_machine_and_keeps_others_out
     node = TrainingNode(make_model(), ("localhost", port), secure=True)
     server = make_server(port=port, secure=True, epochs=1, min_workers=2)
     serving = in_thread(server.start)
-    with pytest.raises(GradwireError, match="token"):
-        TrainingNode(server.model, server.address, give_up_after="1s").train()
+    with pytest.raises(GradwireError, match="needs a token"):
+        in_thread(TrainingNode(server.model, server.address).train).result(PATIENCE)
     training = in_thread(node.train)
     TrainingNode(server.model, f"tcp://localhost:{port}", token=server.token).train()
     assert serving.result(PATIENCE)["samples"] == 64
