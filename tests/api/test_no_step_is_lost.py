@@ -19,12 +19,14 @@ from gradwire.algorithms.merging.merge import Merge
 from gradwire.core.errors import GradwireError
 from gradwire.core.model import fragments
 from gradwire.core.tensors.checksum import BLOCK
+from gradwire.simulation.run import ADDRESS
+from gradwire.simulation.scheduler import sleep
 from gradwire.worker.script import joining
 from gradwire.worker.sync.replica import Replica
 from harness import PATIENCE, Cluster, Command, free_port, in_thread, read_model, read_summary, wait_until
 from loops import EXACT, accuracy, batches, copies, findings, mlp, step, where
 from reference import assert_same_weights
-from simulated import simulate_copies
+from simulated import STEP, seen, simulate_copies, simulation
 
 STEPS = 60
 KNOB = torch.linspace(1, 2, 8)
@@ -164,6 +166,34 @@ def test_a_killed_server_loses_only_the_push_under_way(monkeypatch, has_checkpoi
     summary, _, missing = world.finish(in_thread(world.loop, before_step))
     assert missing == summary["lost_steps"] in (0, pushed[-1])
     assert (summary["status"], summary["batches"]) == ("completed", STEPS - missing)
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(("way", "size"), [("down", 400), ("down", 2 * BLOCK), ("up", 2 * BLOCK)])
+def test_a_loop_whose_link_lags_after_a_long_pause_loses_no_step(way, size, plan, monkeypatch):
+    """The other has gone on, so its next push is old, and a pull may cost less than the updates that it lacks."""
+
+    def loop(index):
+        model = nn.ParameterList([torch.zeros(size)])
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        with gradwire.join(model, optimizer, server=ADDRESS):
+            for number in range(200):
+                sleep(12 if (index, number) == (1, 10) else STEP)
+                optimizer.zero_grad(), (-model[0][200 * index + number :: 400].sum()).backward(), optimizer.step()
+
+    monkeypatch.setattr(rules, "RULES", (Sum,))
+    monkeypatch.setattr(fragments, "LEAST_WEIGHTS", BLOCK)
+    with simulation(None, min_workers=2, timeout="6s", scaling="none", out="run", **plan) as running:
+        wire = running.new_wire("100mbit,20ms")
+        running.spawn("steady", lambda: loop(0)), running.spawn("lagging", lambda: loop(1), wire)
+        running.run_until(seconds=8)
+        getattr(wire, way).delay += 5
+        running.run_until(seconds=5)
+        getattr(wire, way).delay -= 5
+        summary = running.finish()
+    assert (summary["status"], summary["batches"], summary["lost_steps"]) == ("completed", 400, 0)
+    assert len(seen(running, "worker", state="joining")) == 2  # no connection broke
+    torch.testing.assert_close(read_model("run")["0"], torch.ones(size), atol=0.02, rtol=0)
 
 
 def test_a_resumed_run_with_no_checkpoint_starts_from_the_scripts_weights():

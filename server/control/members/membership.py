@@ -155,6 +155,9 @@ class Membership:
         if status.is_stalled or worker.timing.link.is_unknown:  # other traffic would spoil the first probe
             return
         if self._downlink.needs_pull(worker):
+            if status.is_ready and worker.cursor.version is not None and not worker.loop.is_on_shared_data:
+                self._flush_before_pull(worker)
+                return
             if status.is_present or not status.is_restart_due:
                 self._end_generation(worker, "it had to pull the model", is_present=False)
             self._downlink.start_pull(worker, now)
@@ -167,6 +170,12 @@ class Membership:
         if status.is_restart_due:
             self._outbox.send(worker.peer, messages.Restart(status.generation))
             status.is_restart_due = False
+
+    def _flush_before_pull(self, worker: WorkerState) -> None:
+        """A pull ends its generation, and nobody can take steps on private data again."""
+        if not worker.status.is_flushing_to_pull:
+            worker.status.is_flushing_to_pull = True
+            self._outbox.send(worker.peer, pacing.final_flush(worker))
 
     def catch_all_up(self, now: float) -> None:
         for worker in self._workers.all:
@@ -252,6 +261,7 @@ class Membership:
         self._leaser.take_back(worker)
         self._pushes.end_generation(worker, cause)
         status.generation, status.is_ready, status.is_restart_due = status.generation + 1, False, True
+        status.is_flushing_to_pull = False
         if status.is_present != is_present:
             status.is_present = is_present
             self._workers.refresh()

@@ -49,6 +49,8 @@ def allowed_staleness(worker: WorkerState, plan: Plan, workers: Workers, as_set:
         return math.inf  # a round takes only pushes of its own version
     if as_set is not None or plan.closing == "push":
         return plan.staleness
+    if not worker.loop.is_on_shared_data:
+        return math.inf  # nobody can take its steps again
     own_delay = 3 * workers.pace_of(worker) + 2 * worker.timing.link.round_trip  # which may span many rounds
     return plan.staleness + math.floor(own_delay / period(plan, workers))
 

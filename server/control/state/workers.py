@@ -28,6 +28,7 @@ class WorkerStatus:
     is_stalled: bool = False
     is_spare: bool = False  # it stands by, with no batches and no updates
     is_restart_due: bool = True
+    is_flushing_to_pull: bool = False
     orders: Orders | None = None  # the last that it was sent
     lapses: int = 0
     strikes: int = 0
