@@ -35,13 +35,15 @@ def long_job():
 
 @pytest.mark.parametrize("mode", ["sync", "local"])
 def test_pause_checkpoint_resume_and_stop(mode, control):
+    def last(kind):
+        return cluster.seen(kind)[-1]["seconds"]
+
     with Cluster(long_job(), out="run", epochs=10**4, mode=mode, timeout="1s", min_workers=2) as cluster:
         cluster.add_worker(), cluster.add_worker()
-        wait_until(lambda: cluster.seen("round"))
+        wait_until(lambda: all(map(cluster.seen, ("round", "loss", "network"))))
         control("pause")
-        seconds = wait_until(lambda: cluster.seen("pause"))[0]["seconds"]
-        wait_until(lambda: cluster.seen("network")[-1]["seconds"] > seconds + 2)  # well past the timeout
-        assert cluster.server.snapshot.status == "paused" and cluster.seen("loss")[-1]["seconds"] < seconds + 1
+        wait_until(lambda: last("network") > last("loss") + 2, "no step for twice the timeout")
+        assert cluster.server.snapshot.status == "paused" and cluster.seen("pause")
         assert Path(control("checkpoint").removeprefix("Wrote ").strip()).is_file()
         computed = len(cluster.seen("loss"))
         control("resume")

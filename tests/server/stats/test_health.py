@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 import time
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -13,11 +12,11 @@ from torch import nn
 
 import toy_job
 from gradwire.core.records import Rates, WorkerSnapshot
-from gradwire.launch.shaper import Shaper
 from gradwire.server.stats.checks.bottleneck import bottleneck
 from gradwire.server.stats.checks.trend import has_levelled_off, loss_trend
 from gradwire.server.stats.gradients import GradientWatch
 from harness import EXACT, Cluster, read_events, wait_until
+from loops import findings
 from simulated import simulate
 
 ABOUT_SPEED = {"link", "data", "straggler"}  # a toy's steps are so short that the machine decides these
@@ -175,10 +174,9 @@ def test_the_bottleneck_comes_with_a_remedy(workers, kind, advice):
     assert found.kind == kind and advice in found.text
 
 
-def test_a_real_straggler_is_named():
-    with Cluster(toy_job.job(), min_workers=2, epochs=1000, **EXACT) as cluster:
-        cluster.add_worker(name="quick"), cluster.add_worker(toy_job.job(step_seconds=0.15), name="slow")
-        assert first_finding(cluster, "straggler")["worker"] == "slow"
+def test_a_straggler_is_named():
+    summary = simulate(toy_job.job(), [0.002, 0.15], **EXACT)
+    assert [finding["worker"] for finding in findings(summary, "straggler")] == ["w1"]
 
 
 def test_slow_loading_is_found():
@@ -192,12 +190,8 @@ def test_slow_loading_is_found():
 
 
 def test_a_slow_link_is_found():
-    with (
-        Cluster(toy_job.job(), epochs=1000, **EXACT) as cluster,
-        closing(Shaper(cluster.server.address, 1e7, 1e7, 0.1)) as slow,
-    ):
-        cluster.add_worker(server=str(slow.address))
-        assert "--mode local" in first_finding(cluster, "link")["text"]
+    (finding,) = findings(simulate(toy_job.job(), 1, "80mbit,100ms", step=0.002, **EXACT), "link")
+    assert "--mode local" in finding["text"]
 
 
 @pytest.mark.parametrize("seed", range(20))
