@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -47,6 +48,13 @@ def own_folders(tmp_path, monkeypatch):
 def seeded():
     """What a test draws does not depend on which tests its process ran before."""
     seed_everything(0)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """A full collection over the imported libraries stops every thread, for a good part of the tests' 1 s timeouts."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
