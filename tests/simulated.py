@@ -29,6 +29,11 @@ def simulate_copies(loop, count=2, **settings):
         return [each.outcome.result(0) for each in started], summary
 
 
+def train_until(running, is_enough):
+    running.run_until(is_enough, seconds=120)
+    assert is_enough()
+
+
 def seen(running, kind, /, **fields):
     """Of a run that has ended; callbacks hear of events on a thread of their own."""
     return [e for e in running.events if e["event"] == kind and all(e.get(k) == v for k, v in fields.items())]

@@ -19,7 +19,7 @@ from gradwire.server.guard.audits import Auditor
 from gradwire.server.job.recomputing import Recomputer
 from harness import EXACT, Cluster, read_model, train
 from reference import assert_same_weights, fixed_order, train_alone
-from simulated import STEP, simulation
+from simulated import STEP, simulation, train_until
 
 SAMPLES = 2400
 SETTINGS = {"sync": {"mode": "sync"}, "sparse": {"local_steps": 2, "up": "topk:0.05", "down": "topk:0.1"}}
@@ -80,9 +80,9 @@ def test_slow_and_late_workers_pass_audit_after_audit(setting, monkeypatch):
         running.add_worker(STEP), running.add_worker(5 * STEP)
         running.run_until(lambda: running.server.snapshot.samples > SAMPLES / 2)
         running.add_worker(STEP)
-        running.run_until(lambda: min(audited[f"w{i}"] for i in range(3)) > 24, seconds=120)
+        train_until(running, lambda: min(audited[f"w{i}"] for i in range(3)) > 24)
         running.server.stop()
-        assert set_aside(running.finish()) == [] and min(audited[f"w{i}"] for i in range(3)) > 24
+        assert set_aside(running.finish()) == []
 
 
 def test_of_two_workers_neither_is_accused():

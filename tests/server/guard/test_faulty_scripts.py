@@ -14,7 +14,7 @@ from gradwire.core.errors import GradwireError
 from gradwire.simulation.run import ADDRESS
 from gradwire.simulation.scheduler import sleep
 from loops import accuracy, mlp
-from simulated import STEP, seen, simulation
+from simulated import STEP, seen, simulation, train_until
 
 
 def by_backward(loss, model):
@@ -68,11 +68,6 @@ FAULTS = {
 
 def start(running, name, *arguments, **ways):
     return running.spawn(name, lambda: loop(name, *arguments, **ways)).outcome
-
-
-def train_until(running, is_enough):
-    running.run_until(is_enough, seconds=120)
-    assert is_enough()
 
 
 def is_named(running, kind, worker):
